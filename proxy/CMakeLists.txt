@@ -1,0 +1,35 @@
+# The proxy builds and is tested alone: cmake -S proxy -B build -DUCCL_EP_TESTS=ON
+cmake_minimum_required(VERSION 3.20)
+project(uccl_ep_proxy LANGUAGES CXX)
+
+option(UCCL_EP_TESTS "Build the native tests" OFF)
+option(UCCL_EP_WERROR "Treat warnings as errors" OFF)
+set(UCCL_EP_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "jax_uccl_ep runs on Linux only: it needs memfd, futex and epoll")
+endif()
+find_package(Threads REQUIRED)
+
+# Settings that every native target shares.
+add_library(uccl_ep_settings INTERFACE)
+target_compile_features(uccl_ep_settings INTERFACE cxx_std_20)
+target_include_directories(uccl_ep_settings INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}/..)
+target_compile_options(uccl_ep_settings INTERFACE
+  -fPIC -fvisibility=hidden -Wall -Wextra -Wno-missing-field-initializers
+  $<$<BOOL:${UCCL_EP_WERROR}>:-Werror>)
+target_link_libraries(uccl_ep_settings INTERFACE Threads::Threads)
+if(UCCL_EP_SANITIZE)
+  target_compile_options(uccl_ep_settings INTERFACE
+    -fsanitize=${UCCL_EP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  target_link_options(uccl_ep_settings INTERFACE -fsanitize=${UCCL_EP_SANITIZE})
+endif()
+
+add_library(uccl_ep_proxy STATIC
+  endpoint.cc proxy.cc shuffle_transport.cc socket.cc tcp_transport.cc wait.cc window.cc)
+target_link_libraries(uccl_ep_proxy PUBLIC uccl_ep_settings)
+
+if(UCCL_EP_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

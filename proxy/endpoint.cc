@@ -1,0 +1,170 @@
+// Connecting an endpoint, and choosing the path of each command.
+#include "proxy/endpoint.h"
+
+#include <poll.h>
+
+#include <algorithm>
+
+#include "proxy/shuffle_transport.h"
+#include "proxy/tcp_transport.h"
+
+namespace uccl_ep {
+namespace {
+
+// Statistics have one writer, so they need no read-modify-write.
+void bump(std::atomic<uint64_t>& total, uint64_t amount) {
+  total.store(total.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+}
+
+// Runs a step of the set-up, and names the peer in any error.
+template <typename Step>
+void with_peer(uint32_t peer, Step&& step) {
+  try {
+    step();
+  } catch (const Error& error) {
+    throw Error("cannot reach rank ", peer, ": ", error.what());
+  }
+}
+
+}  // namespace
+
+Endpoint::Endpoint(Options options)
+    : options_(std::move(options)),
+      window_(std::make_shared<Window>(options_.shape, options_.proxy.first_count)),
+      losses_(window_->doorbell()),
+      local_listener_(Listener::local()),
+      peers_(options_.shape.ranks) {
+  if (!options_.tcp_host.empty()) tcp_listener_ = Listener::tcp(options_.tcp_host);
+}
+
+std::string Endpoint::address(Route::Path path) const {
+  if (path == Route::kSharedMemory) return local_listener_.address();
+  return path == Route::kTcp && tcp_listener_ ? tcp_listener_->address() : "";
+}
+
+void Endpoint::connect(std::span<const Route> routes, Deadline deadline) {
+  if (routes.size() != peers_.size()) {
+    throw Error("expected ", peers_.size(), " routes, got ", routes.size());
+  }
+  for (size_t peer = 0; peer < routes.size(); ++peer) peers_[peer].window = routes[peer].window;
+  share_windows(routes, deadline);
+  start_proxies(routes, deadline);
+}
+
+// Opens `links` sockets to each peer on `path`, as result[link][peer]. The higher rank of a pair
+// dials. That never waits for the other to accept, so no order of ranks can deadlock.
+std::vector<std::vector<Descriptor>> Endpoint::link(Listener& listener,
+                                                    std::span<const Route> routes, Route::Path path,
+                                                    uint32_t links, Deadline deadline) {
+  std::vector<std::vector<Descriptor>> sockets(links);
+  std::vector<Caller> callers;
+  for (uint32_t link = 0; link < links; ++link) {
+    sockets[link].resize(routes.size());
+    for (uint32_t peer = 0; peer < routes.size(); ++peer) {
+      if (routes[peer].path != path) continue;
+      if (peer > options_.rank) {
+        callers.push_back({peer, link});
+        continue;
+      }
+      with_peer(peer, [&] {
+        sockets[link][peer] =
+            dial(routes[peer].address, options_.token, {options_.rank, link}, deadline);
+      });
+    }
+  }
+  std::vector<Descriptor> accepted = listener.accept(callers, options_.token, deadline);
+  for (size_t i = 0; i < callers.size(); ++i) {
+    sockets[callers[i].link][callers[i].rank] = std::move(accepted[i]);
+  }
+  return sockets;
+}
+
+void Endpoint::share_windows(std::span<const Route> routes, Deadline deadline) {
+  auto sockets = std::move(link(local_listener_, routes, Route::kSharedMemory, 1, deadline)[0]);
+  for (uint32_t peer = 0; peer < sockets.size(); ++peer) {
+    if (sockets[peer]) with_peer(peer, [&] { send_file(sockets[peer], window_->file()); });
+  }
+  for (uint32_t peer = 0; peer < sockets.size(); ++peer) {
+    if (!sockets[peer]) continue;
+    with_peer(peer, [&] {
+      peers_[peer].window =
+          std::make_shared<Window>(options_.shape, receive_file(sockets[peer], deadline));
+    });
+    peers_[peer].lifeline = std::move(sockets[peer]);
+  }
+}
+
+void Endpoint::start_proxies(std::span<const Route> routes, Deadline deadline) {
+  if (std::ranges::find(routes, Route::kTcp, &Route::path) == routes.end()) {
+    tcp_listener_.reset();
+    return;
+  }
+  if (!tcp_listener_) throw Error("a route uses TCP, but there is no address to listen on");
+  const uint32_t threads = options_.proxy_threads;
+  for (auto& sockets : link(*tcp_listener_, routes, Route::kTcp, threads, deadline)) {
+    auto transport = make_tcp_transport(window_->data(), std::move(sockets));
+    if (options_.shuffle_seed) {
+      const uint64_t stream = uint64_t{options_.rank} * threads + proxies_.size();
+      transport = make_shuffle_transport(std::move(transport),
+                                         *options_.shuffle_seed * 0x9e3779b97f4a7c15 + stream);
+    }
+    proxies_.push_back(
+        std::make_unique<Proxy>(*window_, losses_, std::move(transport), options_.proxy));
+  }
+}
+
+void Endpoint::close(Deadline deadline) {
+  for (const auto& proxy : proxies_) proxy->stop(deadline);
+  proxies_.clear();
+  for (Peer& peer : peers_) peer.lifeline = {};
+}
+
+void Endpoint::put(Command command) {
+  if (const auto& window = peers_[command.peer].window) {
+    bump(stats_.bytes_direct, command.length * kUnit);
+    window->counter(options_.rank, command.channel).add(command.advance);
+    window->doorbell().ring();
+    return;
+  }
+  bump(stats_.bytes_network, command.length * kUnit);
+  // The counter moves with the last of the bytes, and never before them.
+  do {
+    Command piece = command;
+    piece.length = std::min(command.length, kMaxLength);
+    piece.advance = piece.length < command.length ? 0 : std::min(command.advance, kMaxLength);
+    push(piece);
+    command.source += piece.length;
+    command.target += piece.length;
+    command.length -= piece.length;
+    command.advance -= piece.advance;
+  } while (command.length > 0 || command.advance > 0);
+}
+
+void Endpoint::push(const Command& command) {
+  // A channel keeps to one thread, so it needs no lock. Both ends compute the same one.
+  Proxy& proxy = *proxies_[(options_.rank + command.peer + command.channel / 2) % proxies_.size()];
+  Backoff backoff;
+  std::optional<Deadline> deadline;
+  const bool pushed = proxy.push(command, [&] {
+    if (backoff.pause()) return true;
+    if (!deadline) deadline = after(options_.timeout);
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    return Clock::now() < std::min(*deadline, cutoff_.load(std::memory_order_relaxed));
+  });
+  if (!pushed)
+    throw Error("gave up waiting for the proxy to take a command for rank ", command.peer);
+  bump(stats_.commands, 1);
+}
+
+void Endpoint::look_for_lost_processes() {
+  std::vector<pollfd> files;
+  for (const Peer& peer : peers_) files.push_back({peer.lifeline.get(), POLLIN, 0});
+  if (poll(files.data(), files.size(), 0) <= 0) return;
+  for (uint32_t peer = 0; peer < files.size(); ++peer) {
+    if (files[peer].revents == 0) continue;
+    peers_[peer].lifeline = {};
+    losses_.report(peer, "its process ended");
+  }
+}
+
+}  // namespace uccl_ep

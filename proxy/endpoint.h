@@ -1,0 +1,108 @@
+// One rank's end of a group: its window, a path to each peer, and the proxies for the network.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "proxy/losses.h"
+#include "proxy/proxy.h"
+#include "proxy/socket.h"
+#include "proxy/window.h"
+
+namespace uccl_ep {
+
+// How to reach a peer. The two ranks of a pair must choose the same path.
+struct Route {
+  enum Path {
+    kInProcess,     // Its window is in this address space. Also a rank's route to itself.
+    kSharedMemory,  // Its window is mapped from another process on this host.
+    kTcp,           // Through the proxies.
+  };
+
+  Path path = kInProcess;
+  std::shared_ptr<Window> window;  // For kInProcess.
+  std::string address;             // Otherwise: the peer's address(path).
+};
+
+// One thread, the rank's kernel, makes every call but those marked otherwise.
+class Endpoint {
+ public:
+  struct Options {
+    uint32_t rank = 0;
+    WindowShape shape;
+    Token token{};
+    std::string tcp_host;  // Where to listen. Empty if no peer is reached by TCP.
+    uint32_t proxy_threads = 1;
+    Proxy::Options proxy;
+    Duration timeout = std::chrono::seconds(600);  // For room in a FIFO.
+    std::optional<uint64_t> shuffle_seed;
+  };
+
+  // Allocates the window and starts to listen.
+  explicit Endpoint(Options options);
+
+  std::string address(Route::Path path) const;
+
+  // Collective: every rank must be inside this call at the same time. `routes` has one per rank.
+  void connect(std::span<const Route> routes, Deadline deadline);
+
+  // Delivers what has been put, until `deadline`, then hangs up.
+  void close(Deadline deadline);
+
+  const Options& options() const { return options_; }
+  const std::shared_ptr<Window>& window() const { return window_; }
+
+  // The peer's data area if this rank can write it directly, or else null.
+  std::byte* direct(uint32_t peer) const {
+    return peers_[peer].window ? peers_[peer].window->data().data() : nullptr;
+  }
+
+  // Carries out a command of any length. For a direct peer the caller has written the bytes in
+  // place, and only the counter moves.
+  void put(Command command);
+
+  // The sum of the advances that `peer` has put on `channel`, from the first count.
+  const Counter& counter(uint32_t peer, uint32_t channel) const {
+    return window_->counter(peer, channel);
+  }
+
+  // Notices processes on this host that have ended. It costs a system call.
+  void look_for_lost_processes();
+  const Losses& losses() const { return losses_; }
+
+  // Any thread. Makes any put() that waits for room give up by `deadline`, if its timeout is later.
+  void wait_no_later_than(Deadline deadline) { cutoff_.store(deadline, std::memory_order_relaxed); }
+
+  // Any thread.
+  struct Stats {
+    std::atomic<uint64_t> commands{0}, bytes_direct{0}, bytes_network{0};
+  };
+  const Stats& stats() const { return stats_; }
+
+ private:
+  struct Peer {
+    std::shared_ptr<Window> window;
+    Descriptor lifeline;  // The socket that brought the window. It closes when the peer ends.
+  };
+
+  std::vector<std::vector<Descriptor>> link(Listener& listener, std::span<const Route> routes,
+                                            Route::Path path, uint32_t links, Deadline deadline);
+  void share_windows(std::span<const Route> routes, Deadline deadline);
+  void start_proxies(std::span<const Route> routes, Deadline deadline);
+  void push(const Command& command);
+
+  Options options_;
+  std::shared_ptr<Window> window_;
+  Losses losses_;
+  Listener local_listener_;
+  std::optional<Listener> tcp_listener_;
+  std::vector<Peer> peers_;
+  std::atomic<Deadline> cutoff_{Deadline::max()};
+  Stats stats_;
+  std::vector<std::unique_ptr<Proxy>> proxies_;
+};
+
+}  // namespace uccl_ep

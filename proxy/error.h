@@ -1,0 +1,34 @@
+// The one exception type of the native code, and the helpers that word it.
+#pragma once
+
+#include <cerrno>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+namespace uccl_ep {
+
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+// Caught at the top of each thread, handler and binding: the library never aborts.
+class Error : public std::runtime_error {
+ public:
+  template <typename... Parts>
+  explicit Error(const Parts&... parts) : std::runtime_error(concat(parts...)) {}
+};
+
+// Passes a system call's result through, or throws "cannot <what>: <errno>".
+template <typename Result, typename... Parts>
+Result checked(Result result, const Parts&... what) {
+  if (result >= 0) return result;
+  const int code = errno;
+  throw Error("cannot ", what..., ": ", std::generic_category().message(code));
+}
+
+}  // namespace uccl_ep

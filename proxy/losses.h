@@ -1,0 +1,43 @@
+// Which peers a rank can no longer reach, and why.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "proxy/wait.h"
+
+namespace uccl_ep {
+
+class Losses {
+ public:
+  // `doorbell` wakes the thread that reads this record.
+  explicit Losses(Doorbell& doorbell) : doorbell_(doorbell) {}
+
+  // Any thread. The first cause given for a peer stands.
+  void report(uint32_t peer, std::string cause) {
+    {
+      const std::lock_guard lock(mutex_);
+      causes_.emplace(peer, std::move(cause));
+    }
+    any_.store(true, std::memory_order_relaxed);  // The mutex orders the rest.
+    doorbell_.ring();
+  }
+
+  // The cause for each lost peer. Cheap while there is none.
+  std::map<uint32_t, std::string> causes() const {
+    if (!any_.load(std::memory_order_relaxed)) return {};
+    const std::lock_guard lock(mutex_);
+    return causes_;
+  }
+
+ private:
+  Doorbell& doorbell_;
+  std::atomic<bool> any_{false};
+  mutable std::mutex mutex_;
+  std::map<uint32_t, std::string> causes_;
+};
+
+}  // namespace uccl_ep

@@ -1,0 +1,183 @@
+// The proxy's loop.
+//
+// A command that flow control holds back also holds those behind it. That cannot deadlock: room
+// comes from the peer's proxy, which receives and acknowledges whatever its own FIFO and its
+// kernels are doing.
+#include "proxy/proxy.h"
+
+#include <sys/eventfd.h>
+
+namespace uccl_ep {
+
+using namespace std::chrono_literals;
+
+Proxy::Proxy(Window& window, Losses& losses, std::unique_ptr<Transport> transport, Options options)
+    : window_(window),
+      losses_(losses),
+      transport_(std::move(transport)),
+      fifo_(options.fifo_slots, options.first_count),
+      channels_(index(window.shape().ranks, 0),
+                Channel{SendWindow(options.first_count), ReorderBuffer(options.first_count)}),
+      lost_(window.shape().ranks),
+      wake_fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {
+  acks_.reserve(channels_.size());
+  thread_ = std::thread([this] {
+    name_thread("ep-proxy");
+    try {
+      run();
+    } catch (const std::exception& error) {
+      for (uint32_t peer = 0; peer < lost_.size(); ++peer) losses_.report(peer, error.what());
+    }
+    transport_.reset();
+  });
+}
+
+Proxy::~Proxy() {
+  if (!stopping_.load(std::memory_order_relaxed)) stop(Clock::now());
+  thread_.join();
+}
+
+void Proxy::stop(Deadline deadline) {
+  stop_deadline_ = deadline;
+  stopping_.store(true, std::memory_order_release);
+  wake();
+}
+
+void Proxy::wake() { eventfd_write(wake_fd_.get(), 1); }
+
+void Proxy::run() {
+  Backoff backoff;
+  bool armed = false;
+  for (;;) {
+    // Acquires stop()'s release, so the step below sees every command pushed before it.
+    const bool stopping = stopping_.load(std::memory_order_acquire);
+    bool progress = step();
+    if (stopping) {
+      if (Clock::now() >= stop_deadline_ || (!progress && drained())) return;
+      progress |= transport_->flush();
+    }
+    if (progress) {
+      if (std::exchange(armed, false)) doorbell_.disarm();
+      backoff.reset();
+    } else if (backoff.pause()) {
+      continue;
+    } else if (!std::exchange(armed, true)) {
+      doorbell_.arm();
+    } else {
+      transport_->wait(wake_fd_.get(), stopping ? stop_deadline_ - Clock::now() : Duration(1s));
+      eventfd_t ignored;
+      eventfd_read(wake_fd_.get(), &ignored);
+      doorbell_.disarm();
+      armed = false;
+    }
+  }
+}
+
+bool Proxy::step() {
+  bool progress = send_acks();
+  progress |= send_commands();
+  progress |= transport_->flush();
+  return receive() || progress;
+}
+
+bool Proxy::send_commands() {
+  if (unsent_.empty()) unsent_ = std::span(batch_).first(fifo_.pop(batch_));
+  const size_t before = unsent_.size();
+  while (!unsent_.empty() && send_ordered(unsent_.front(), Immediate::kWrite)) {
+    unsent_ = unsent_.subspan(1);
+  }
+  return unsent_.size() != before;
+}
+
+// Returns false if the command must wait for room.
+bool Proxy::send_ordered(const Command& command, Immediate::Kind kind) {
+  const WindowShape& shape = window_.shape();
+  if (command.peer >= shape.ranks || command.channel >= shape.channels ||
+      (uint64_t{command.source} + command.length) * kUnit > shape.data_bytes) {
+    throw Error("a command for rank ", command.peer, " is out of bounds");
+  }
+  if (lost_[command.peer]) return true;
+  SendWindow& sending = channels_[index(command.peer, command.channel)].sending;
+  if (sending.full()) return false;
+  const Immediate immediate{kind, command.channel, sending.next(), command.advance};
+  if (!transport_->post({.peer = command.peer,
+                         .immediate = immediate.pack(),
+                         .source = command.source * kUnit,
+                         .target = command.target * kUnit,
+                         .bytes = static_cast<uint32_t>(command.length * kUnit)})) {
+    return false;
+  }
+  sending.sent();
+  return true;
+}
+
+bool Proxy::send_acks() {
+  const uint32_t channels = window_.shape().channels;
+  return 0 < std::erase_if(acks_, [&](uint32_t at) {
+           Channel& channel = channels_[at];
+           const Immediate ack{.kind = Immediate::kAck,
+                               .channel = at % channels,
+                               .amount = channel.arriving.unacknowledged()};
+           if (!transport_->post({.peer = at / channels, .immediate = ack.pack()})) return false;
+           channel.arriving.acknowledged();
+           channel.ack_queued = false;
+           return true;
+         });
+}
+
+bool Proxy::receive() {
+  const size_t count = transport_->poll(events_);
+  for (const Event& event : std::span(events_).first(count)) {
+    if (lost_[event.peer]) continue;
+    if (event.kind == Event::kLost) {
+      lose(event.peer, "its connection closed");
+    } else if (event.kind == Event::kViolated) {
+      lose(event.peer, "it wrote outside the window");
+    } else if (!accept(event.peer, Immediate::unpack(event.immediate))) {
+      lose(event.peer, "it sent an invalid immediate");
+    }
+  }
+  if (count > 0) window_.doorbell().ring();
+  return count > 0;
+}
+
+// Returns false if the immediate breaks the protocol.
+bool Proxy::accept(uint32_t peer, const Immediate& immediate) {
+  if (immediate.channel >= window_.shape().channels || immediate.kind > Immediate::kAck) {
+    return false;
+  }
+  const uint32_t at = index(peer, immediate.channel);
+  Channel& channel = channels_[at];
+  if (immediate.kind == Immediate::kAck) return channel.sending.acknowledge(immediate.amount);
+  if (!channel.arriving.hold(immediate)) return false;
+  if (const uint64_t advance = channel.arriving.commit()) {
+    window_.counter(peer, immediate.channel).add(advance);
+  }
+  if (channel.arriving.ack_due() && !std::exchange(channel.ack_queued, true)) acks_.push_back(at);
+  return true;
+}
+
+// Asks for the outstanding acknowledgements, and returns whether all are in. Closing earlier
+// could lose the last writes, or let a peer see the connection end before it has seen them.
+bool Proxy::drained() {
+  if (!unsent_.empty()) return false;
+  const uint32_t channels = window_.shape().channels;
+  bool done = true;
+  for (uint32_t at = 0; at < channels_.size(); ++at) {
+    Channel& channel = channels_[at];
+    if (channel.sending.in_flight() == 0 || lost_[at / channels]) continue;
+    done = false;
+    if (!channel.synced) {
+      channel.synced =
+          send_ordered({.peer = at / channels, .channel = at % channels}, Immediate::kSync);
+    }
+  }
+  return done;
+}
+
+void Proxy::lose(uint32_t peer, const char* cause) {
+  lost_[peer] = true;
+  losses_.report(peer, cause);
+}
+
+}  // namespace uccl_ep

@@ -1,0 +1,84 @@
+// A proxy thread: turns commands into writes, and arrivals into counters that move in order.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "proxy/fifo.h"
+#include "proxy/losses.h"
+#include "proxy/ordering.h"
+#include "proxy/transport.h"
+#include "proxy/window.h"
+
+namespace uccl_ep {
+
+class Proxy {
+ public:
+  struct Options {
+    uint32_t fifo_slots = 4096;
+    uint64_t first_count = 0;  // Where tickets and sequence numbers start.
+  };
+
+  // `window` and `losses` must outlive the proxy. The thread starts at once.
+  Proxy(Window& window, Losses& losses, std::unique_ptr<Transport> transport, Options options);
+  ~Proxy();
+
+  // Any thread. See Fifo::push for `keep_waiting`.
+  template <typename Wait>
+  bool push(const Command& command, Wait&& keep_waiting) {
+    if (!fifo_.push(command, keep_waiting)) return false;
+    if (doorbell_.disarm()) wake();
+    return true;
+  }
+
+  // Tells the thread to end once its peers have committed all that was pushed, or at `deadline`.
+  // Call it at most once, after the last push. The destructor waits for the thread.
+  void stop(Deadline deadline);
+
+ private:
+  // One channel to and from one peer.
+  struct Channel {
+    SendWindow sending;
+    ReorderBuffer arriving;
+    bool ack_queued = false;
+    bool synced = false;
+  };
+
+  void run();
+  bool step();
+  bool send_commands();
+  bool send_ordered(const Command& command, Immediate::Kind kind);
+  bool send_acks();
+  bool receive();
+  bool accept(uint32_t peer, const Immediate& immediate);
+  bool drained();
+  void lose(uint32_t peer, const char* cause);
+  void wake();
+
+  uint32_t index(uint32_t peer, uint32_t channel) const {
+    return peer * window_.shape().channels + channel;
+  }
+
+  Window& window_;
+  Losses& losses_;
+  std::unique_ptr<Transport> transport_;
+  Fifo fifo_;
+
+  std::vector<Channel> channels_;
+  std::vector<bool> lost_;
+  std::vector<uint32_t> acks_;  // Indices of the channels that owe an acknowledgement.
+  std::array<Command, 256> batch_;
+  std::span<const Command> unsent_;  // The part of `batch_` that flow control has held back.
+  std::array<Event, 256> events_;
+
+  alignas(128) Doorbell doorbell_;
+  alignas(128) std::atomic<bool> stopping_{false};
+  Deadline stop_deadline_;  // Published by `stopping_`.
+  Descriptor wake_fd_;
+  std::thread thread_;
+};
+
+}  // namespace uccl_ep

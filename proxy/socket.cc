@@ -1,0 +1,244 @@
+// Socket set-up: addresses, the token handshake and passing files.
+#include "proxy/socket.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <set>
+
+#include "proxy/error.h"
+
+namespace uccl_ep {
+namespace {
+
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+// Unidentified connections kept beyond the number of callers. Past it the oldest is dropped.
+constexpr size_t kMaxStrangers = 64;
+
+struct Hello {
+  Token token;
+  Caller caller;
+};
+static_assert(sizeof(Hello) == 24);
+
+struct Address {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof(storage);
+
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
+  sockaddr_un* local() { return reinterpret_cast<sockaddr_un*>(&storage); }
+};
+
+constexpr size_t kPathOffset = offsetof(sockaddr_un, sun_path);
+
+Address parse(const std::string& text) {
+  Address address;
+  if (text.starts_with('@') && text.size() < sizeof(sockaddr_un::sun_path)) {
+    address.local()->sun_family = AF_UNIX;
+    text.copy(address.local()->sun_path + 1, text.size() - 1, 1);
+    // With no name at all, bind() picks a free one.
+    address.size = static_cast<socklen_t>(kPathOffset + (text.size() > 1 ? text.size() : 0));
+    return address;
+  }
+  const size_t colon = text.rfind(':');
+  addrinfo hints{}, *found = nullptr;
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  if (colon == std::string::npos ||
+      getaddrinfo(text.substr(0, colon).c_str(), text.c_str() + colon + 1, &hints, &found) != 0) {
+    throw Error("expected a numeric HOST:PORT, got '", text, "'");
+  }
+  address.size = found->ai_addrlen;
+  std::memcpy(&address.storage, found->ai_addr, address.size);
+  freeaddrinfo(found);
+  return address;
+}
+
+std::string format(Address address) {
+  if (address.storage.ss_family == AF_UNIX) {
+    return concat('@', std::string(address.local()->sun_path + 1, address.size - kPathOffset - 1));
+  }
+  char host[NI_MAXHOST], port[NI_MAXSERV];
+  if (getnameinfo(address.get(), address.size, host, sizeof(host), port, sizeof(port),
+                  NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
+    throw Error("cannot print a listener's address");
+  }
+  return concat(host, ':', port);
+}
+
+Descriptor open_socket(const Address& address) {
+  Descriptor result(checked(socket(address.storage.ss_family, SOCK_STREAM | kSocketFlags, 0),
+                            "open a socket (see `ulimit -n`)"));
+  if (address.storage.ss_family != AF_UNIX) {
+    const int on = 1;  // Accepted sockets inherit it.
+    checked(setsockopt(result.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)), "set TCP_NODELAY");
+  }
+  return result;
+}
+
+// Returns false at the deadline.
+bool wait_for(std::span<pollfd> files, Deadline deadline) {
+  while (Clock::now() < deadline) {
+    const int ready = poll(files.data(), files.size(), milliseconds_until(deadline));
+    if (ready > 0) return true;
+    if (errno != EINTR) checked(ready, "wait on a socket");
+  }
+  return false;
+}
+
+bool wait_for(const Descriptor& socket, short events, Deadline deadline) {
+  pollfd file{socket.get(), events, 0};
+  return wait_for({&file, 1}, deadline);
+}
+
+// In constant time, so that timing does not leak a prefix.
+bool same_token(const Token& a, const Token& b) {
+  unsigned difference = 0;
+  for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
+  return difference == 0;
+}
+
+// An accepted connection that has not yet said who it is.
+struct Visitor {
+  Descriptor socket;
+  Hello hello{};
+  size_t received = 0;
+
+  // Returns whether the hello is complete. Closes the socket if it never will be.
+  bool read() {
+    const ssize_t count =
+        recv(socket.get(), reinterpret_cast<char*>(&hello) + received, sizeof(hello) - received, 0);
+    if (count > 0) {
+      received += static_cast<size_t>(count);
+    } else if (count == 0 || (errno != EAGAIN && errno != EINTR)) {
+      socket = {};
+    }
+    return received == sizeof(hello);
+  }
+};
+
+std::string missing_ranks(std::span<const Caller> callers, std::span<const Descriptor> sockets) {
+  std::set<uint32_t> ranks;
+  for (size_t i = 0; i < callers.size(); ++i) {
+    if (!sockets[i]) ranks.insert(callers[i].rank);
+  }
+  std::string text;
+  for (uint32_t rank : ranks) text += concat(text.empty() ? "" : ", ", "rank ", rank);
+  return text;
+}
+
+// One byte with room for one file beside it.
+struct FileMessage {
+  char byte = 0;
+  iovec payload{&byte, 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  msghdr header{};
+
+  FileMessage() {
+    header.msg_iov = &payload;
+    header.msg_iovlen = 1;
+    header.msg_control = control;
+    header.msg_controllen = sizeof(control);
+  }
+};
+
+}  // namespace
+
+Descriptor dial(const std::string& address, const Token& token, Caller caller, Deadline deadline) {
+  Address target = parse(address);
+  Descriptor result = open_socket(target);
+  int status;
+  // A Unix socket says EAGAIN while its listener's queue is full.
+  while ((status = connect(result.get(), target.get(), target.size)) < 0 && errno == EAGAIN &&
+         Clock::now() < deadline) {
+    poll(nullptr, 0, 1);
+  }
+  if (status < 0 && errno != EINPROGRESS) checked(status, "connect to ", address);
+  if (!wait_for(result, POLLOUT, deadline)) throw Error("timed out connecting to ", address);
+  // An empty socket takes this whole. If the connection failed, this reports why.
+  const Hello hello{token, caller};
+  checked(send(result.get(), &hello, sizeof(hello), MSG_NOSIGNAL), "connect to ", address);
+  return result;
+}
+
+Listener Listener::tcp(const std::string& host) { return Listener(host + ":0"); }
+
+Listener Listener::local() { return Listener("@"); }
+
+Listener::Listener(const std::string& address) {
+  Address wanted = parse(address), bound;
+  socket_ = open_socket(wanted);
+  checked(bind(socket_.get(), wanted.get(), wanted.size), "listen on ", address);
+  checked(listen(socket_.get(), SOMAXCONN), "listen on ", address);
+  checked(getsockname(socket_.get(), bound.get(), &bound.size), "find a listener's address");
+  address_ = format(bound);
+}
+
+std::vector<Descriptor> Listener::accept(std::span<const Caller> callers, const Token& token,
+                                         Deadline deadline) {
+  const Descriptor listener = std::move(socket_);
+  std::vector<Descriptor> sockets(callers.size());
+  std::deque<Visitor> visitors;
+  for (size_t missing = callers.size(); missing > 0;) {
+    std::vector<pollfd> files{{listener.get(), POLLIN, 0}};
+    for (const Visitor& visitor : visitors) files.push_back({visitor.socket.get(), POLLIN, 0});
+    if (!wait_for(files, deadline)) {
+      throw Error("timed out waiting for ", missing_ranks(callers, sockets), " to connect to ",
+                  address_);
+    }
+    for (size_t i = 0; i < visitors.size(); ++i) {
+      if (files[i + 1].revents == 0 || !visitors[i].read()) continue;
+      Descriptor socket = std::move(visitors[i].socket);
+      if (!same_token(visitors[i].hello.token, token)) continue;
+      const size_t index = std::ranges::find(callers, visitors[i].hello.caller) - callers.begin();
+      if (index == callers.size() || sockets[index]) continue;
+      sockets[index] = std::move(socket);
+      --missing;
+    }
+    std::erase_if(visitors, [](const Visitor& visitor) { return !visitor.socket; });
+    if (files[0].revents != 0) {
+      Descriptor socket(accept4(listener.get(), nullptr, nullptr, kSocketFlags));
+      if (socket) {
+        visitors.push_back({std::move(socket)});
+      } else if (errno == EMFILE || errno == ENFILE) {
+        checked(-1, "accept a connection (see `ulimit -n`)");
+      }
+      if (visitors.size() > missing + kMaxStrangers) visitors.pop_front();
+    }
+  }
+  return sockets;
+}
+
+void send_file(const Descriptor& socket, const Descriptor& file) {
+  FileMessage message;
+  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  control->cmsg_level = SOL_SOCKET;
+  control->cmsg_type = SCM_RIGHTS;
+  control->cmsg_len = CMSG_LEN(sizeof(int));
+  const int fd = file.get();
+  std::memcpy(CMSG_DATA(control), &fd, sizeof(fd));
+  checked(sendmsg(socket.get(), &message.header, MSG_NOSIGNAL), "hand over a window");
+}
+
+Descriptor receive_file(const Descriptor& socket, Deadline deadline) {
+  if (!wait_for(socket, POLLIN, deadline)) throw Error("timed out waiting for a window");
+  FileMessage message;
+  checked(recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC), "receive a window");
+  const cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  if (control == nullptr || control->cmsg_type != SCM_RIGHTS) {
+    throw Error("the connection ended before a window came");
+  }
+  int fd;
+  std::memcpy(&fd, CMSG_DATA(control), sizeof(fd));
+  return Descriptor(fd);
+}
+
+}  // namespace uccl_ep

@@ -1,0 +1,57 @@
+// Authenticated stream sockets between ranks, for TCP and for handing over windows.
+//
+// An address is "HOST:PORT" with a numeric host, or "@NAME" for an abstract Unix socket.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "proxy/descriptor.h"
+#include "proxy/wait.h"
+
+namespace uccl_ep {
+
+// A group's secret, drawn at random during the bootstrap.
+using Token = std::array<uint8_t, 16>;
+
+// One of the connections that a rank makes to a listener.
+struct Caller {
+  uint32_t rank = 0;
+  uint32_t link = 0;
+
+  bool operator==(const Caller&) const = default;
+};
+
+// Connects and presents the token. Like all sockets here, the result does not block.
+Descriptor dial(const std::string& address, const Token& token, Caller caller, Deadline deadline);
+
+class Listener {
+ public:
+  // Binds a free port on one numeric host address.
+  static Listener tcp(const std::string& host);
+
+  // Binds a fresh abstract name, which only this network namespace can reach.
+  static Listener local();
+
+  const std::string& address() const { return address_; }
+
+  // Returns a socket for each of `callers`, and stops listening. Connections that do not open
+  // with the token are dropped, and silent ones hold nobody up.
+  std::vector<Descriptor> accept(std::span<const Caller> callers, const Token& token,
+                                 Deadline deadline);
+
+ private:
+  explicit Listener(const std::string& address);
+
+  Descriptor socket_;
+  std::string address_;
+};
+
+// Hands an open file to the process at the other end of a Unix socket.
+void send_file(const Descriptor& socket, const Descriptor& file);
+Descriptor receive_file(const Descriptor& socket, Deadline deadline);
+
+}  // namespace uccl_ep

@@ -1,0 +1,206 @@
+// The TCP transport. Payload goes from window to socket to window, with no copy of ours.
+#include "proxy/tcp_transport.h"
+
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <array>
+
+#include "proxy/error.h"
+
+namespace uccl_ep {
+namespace {
+
+constexpr size_t kQueueDepth = 64;  // Writes queued for each peer: one system call sends them all.
+constexpr int kReadyBatch = 64;
+
+bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+// The sending half of a connection.
+class Outbox {
+ public:
+  bool empty() const { return count_ == 0; }
+
+  bool push(const TcpFrame& frame, std::byte* payload) {
+    if (count_ == kQueueDepth) return false;
+    queue_[(first_ + count_++) % kQueueDepth] = {frame, payload};
+    return true;
+  }
+
+  // Sends what the socket takes, and returns whether it took anything. A broken connection
+  // discards the queue: the receiving half reports the loss, after the peer's last writes.
+  bool send(int socket) {
+    std::array<iovec, 2 * kQueueDepth> parts;
+    size_t used = 0, skip = sent_;
+    const auto add = [&](void* data, size_t bytes) {
+      const size_t skipped = std::min(skip, bytes);
+      skip -= skipped;
+      if (skipped < bytes) parts[used++] = {static_cast<char*>(data) + skipped, bytes - skipped};
+    };
+    for (size_t i = 0; i < count_; ++i) {
+      Entry& entry = queue_[(first_ + i) % kQueueDepth];
+      add(&entry.frame, sizeof(TcpFrame));
+      add(entry.payload, entry.frame.bytes);
+    }
+    msghdr message{};
+    message.msg_iov = parts.data();
+    message.msg_iovlen = used;
+    const ssize_t taken = sendmsg(socket, &message, MSG_NOSIGNAL);
+    if (taken < 0) {
+      if (would_block()) return false;
+      shutdown(socket, SHUT_RDWR);
+      count_ = sent_ = 0;
+      return true;
+    }
+    for (sent_ += static_cast<size_t>(taken); count_ > 0; --count_) {
+      const size_t whole = sizeof(TcpFrame) + queue_[first_].frame.bytes;
+      if (sent_ < whole) break;
+      sent_ -= whole;
+      first_ = (first_ + 1) % kQueueDepth;
+    }
+    return true;
+  }
+
+ private:
+  struct Entry {
+    TcpFrame frame;
+    std::byte* payload;
+  };
+
+  std::array<Entry, kQueueDepth> queue_;
+  size_t first_ = 0, count_ = 0;
+  size_t sent_ = 0;  // Bytes of the first entry that have gone.
+};
+
+// The receiving half. Each read takes the rest of one payload and the frame that follows it.
+class Inbox {
+ public:
+  static constexpr size_t kMaxEventsPerRead = 2;
+
+  // Reads until the socket is empty or `events` is nearly full. Returns the number of events.
+  size_t receive(int socket, uint32_t peer, std::span<std::byte> window, std::span<Event> events) {
+    size_t count = 0;
+    while (count + kMaxEventsPerRead <= events.size()) {
+      iovec parts[] = {{payload_.data(), payload_.size()},
+                       {reinterpret_cast<char*>(&next_) + received_, sizeof(next_) - received_}};
+      const ssize_t result = readv(socket, parts, 2);
+      if (result <= 0) {
+        if (result == 0 || !would_block()) events[count++] = {Event::kLost, peer};
+        break;
+      }
+      const size_t of_payload = std::min(static_cast<size_t>(result), payload_.size());
+      payload_ = payload_.subspan(of_payload);
+      if (of_payload > 0 && payload_.empty()) events[count++] = {Event::kLanded, peer, immediate_};
+
+      received_ += static_cast<size_t>(result) - of_payload;
+      if (received_ < sizeof(next_)) break;  // A short read: the socket is empty.
+      received_ = 0;
+      if (next_.target > window.size() || next_.bytes > window.size() - next_.target) {
+        events[count++] = {Event::kViolated, peer};
+        break;
+      }
+      payload_ = window.subspan(next_.target, next_.bytes);
+      immediate_ = next_.immediate;
+      if (payload_.empty()) events[count++] = {Event::kLanded, peer, immediate_};
+    }
+    return count;
+  }
+
+ private:
+  std::span<std::byte> payload_;  // What is still to come of the current write.
+  uint32_t immediate_ = 0;
+  TcpFrame next_{};
+  size_t received_ = 0;  // Bytes of `next_`.
+};
+
+class TcpTransport final : public Transport {
+ public:
+  TcpTransport(std::span<std::byte> window, std::vector<Descriptor> sockets)
+      : window_(window),
+        connections_(sockets.size()),
+        epoll_(checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll set")) {
+    sending_.reserve(sockets.size());
+    for (uint32_t peer = 0; peer < sockets.size(); ++peer) {
+      connections_[peer].socket = std::move(sockets[peer]);
+      if (connections_[peer].socket) watch(EPOLL_CTL_ADD, peer, EPOLLIN);
+    }
+  }
+
+  bool post(const Write& write) override {
+    Connection& connection = connections_[write.peer];
+    if (!connection.socket) return true;
+    if (connection.outbox.empty()) sending_.push_back(write.peer);
+    return connection.outbox.push({write.target, write.bytes, write.immediate},
+                                  window_.data() + write.source);
+  }
+
+  bool flush() override {
+    bool moved = false;
+    std::erase_if(sending_, [&](uint32_t peer) {
+      Connection& connection = connections_[peer];
+      if (!connection.socket) return true;
+      moved |= connection.outbox.send(connection.socket.get());
+      const bool full = !connection.outbox.empty();
+      if (std::exchange(connection.full, full) != full) {
+        watch(EPOLL_CTL_MOD, peer, full ? EPOLLIN | EPOLLOUT : EPOLLIN);
+      }
+      return !full;
+    });
+    return moved;
+  }
+
+  size_t poll(std::span<Event> events) override {
+    std::array<epoll_event, kReadyBatch> ready;
+    const int ready_count = epoll_wait(epoll_.get(), ready.data(), kReadyBatch, 0);
+    size_t count = 0;
+    for (int i = 0; i < ready_count; ++i) {
+      if (ready[i].events == EPOLLOUT) continue;
+      const uint32_t peer = ready[i].data.u32;
+      Connection& connection = connections_[peer];
+      const size_t added =
+          connection.inbox.receive(connection.socket.get(), peer, window_, events.subspan(count));
+      count += added;
+      if (added > 0 && events[count - 1].kind != Event::kLanded) {
+        watch(EPOLL_CTL_DEL, peer, 0);
+        connection.socket = {};
+      }
+    }
+    return count;
+  }
+
+  void wait(int wake_fd, Duration at_most) override {
+    pollfd files[] = {{epoll_.get(), POLLIN, 0}, {wake_fd, POLLIN, 0}};
+    ::poll(files, 2, milliseconds_until(after(at_most)));
+  }
+
+ private:
+  struct Connection {
+    Descriptor socket;
+    Outbox outbox;
+    Inbox inbox;
+    bool full = false;  // The socket took less than it was offered, so wait() watches for room.
+  };
+
+  void watch(int operation, uint32_t peer, uint32_t events) {
+    epoll_event event{events, {.u32 = peer}};
+    checked(epoll_ctl(epoll_.get(), operation, connections_[peer].socket.get(), &event),
+            "watch the socket to rank ", peer);
+  }
+
+  std::span<std::byte> window_;
+  std::vector<Connection> connections_;
+  std::vector<uint32_t> sending_;  // The peers whose outbox is not empty.
+  Descriptor epoll_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_tcp_transport(std::span<std::byte> window,
+                                              std::vector<Descriptor> sockets) {
+  return std::make_unique<TcpTransport>(window, std::move(sockets));
+}
+
+}  // namespace uccl_ep

@@ -1,0 +1,24 @@
+// Writes with immediates over TCP: each is a 16-byte frame followed by its bytes.
+#pragma once
+
+#include <bit>
+#include <memory>
+#include <vector>
+
+#include "proxy/descriptor.h"
+#include "proxy/transport.h"
+
+namespace uccl_ep {
+
+struct TcpFrame {
+  uint64_t target;  // Bytes into the data area of the receiver's window.
+  uint32_t bytes;
+  uint32_t immediate;
+};
+static_assert(sizeof(TcpFrame) == 16 && std::endian::native == std::endian::little);
+
+// `sockets[peer]` is connected and non-blocking, or empty if this transport does not reach `peer`.
+std::unique_ptr<Transport> make_tcp_transport(std::span<std::byte> window,
+                                              std::vector<Descriptor> sockets);
+
+}  // namespace uccl_ep

@@ -1,0 +1,105 @@
+// Whole endpoints, on every path.
+#include "proxy/endpoint.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "proxy/tests/support.h"
+
+namespace uccl_ep {
+namespace {
+
+struct Links {
+  Route::Path path;
+  uint32_t threads = 1;
+  std::optional<uint64_t> shuffle_seed;
+};
+
+class EndpointTest : public testing::TestWithParam<Links> {
+ protected:
+  Endpoints connect(WindowShape shape) {
+    return connected_endpoints({.shape = shape,
+                                .proxy_threads = GetParam().threads,
+                                .proxy = {.fifo_slots = 8, .first_count = kNearWrap},
+                                .shuffle_seed = GetParam().shuffle_seed},
+                               GetParam().path);
+  }
+
+  static void send(Endpoint& endpoint, const Command& command, int value) {
+    std::byte* direct = endpoint.direct(command.peer);
+    std::memset(direct ? direct + command.target * kUnit
+                       : endpoint.window()->data().data() + command.source * kUnit,
+                value, command.length * kUnit);
+    endpoint.put(command);
+  }
+};
+
+TEST_P(EndpointTest, ACounterNeverRunsAheadOfItsBytes) {
+  constexpr uint32_t kRanks = 3, kChannels = 4, kWrites = 600;
+  constexpr uint32_t kHalf = kRanks * kChannels * kWrites;
+  const auto endpoints = connect({kRanks, kChannels, 2 * kHalf * kUnit});
+  const auto unit = [](uint32_t rank, uint32_t channel, uint32_t i) {
+    return (rank * kChannels + channel) * kWrites + i;
+  };
+  // Each rank has a thread that sends to the next rank, and one that checks what it is sent.
+  in_parallel(2 * kRanks, [&](uint32_t thread) {
+    const uint32_t rank = thread % kRanks;
+    const uint32_t next = (rank + 1) % kRanks, previous = (rank + kRanks - 1) % kRanks;
+    Endpoint& endpoint = *endpoints[rank];
+    for (uint32_t i = 0; i < kWrites; ++i) {
+      for (uint32_t channel = 0; channel < kChannels; ++channel) {
+        const int value = 1 + (i + channel) % 255;
+        if (thread < kRanks) {
+          send(endpoint,
+               {next, channel, kHalf + unit(next, channel, i), unit(rank, channel, i), 1, 1},
+               value);
+          continue;
+        }
+        ASSERT_TRUE(
+            eventually([&] { return endpoint.counter(previous, channel).read() - kNearWrap > i; }));
+        ASSERT_EQ(endpoint.window()->data()[unit(previous, channel, i) * kUnit + kUnit - 1],
+                  std::byte(value));
+      }
+    }
+  });
+  const Endpoint::Stats& stats = endpoints[0]->stats();
+  const bool network = GetParam().path == Route::kTcp;
+  EXPECT_EQ(stats.commands, network ? kChannels * kWrites : 0);
+  EXPECT_EQ(network ? stats.bytes_network : stats.bytes_direct, kChannels * kWrites * kUnit);
+}
+
+TEST_P(EndpointTest, AWriteLongerThanACommandArrivesWholeAfterItsSenderHasClosed) {
+  constexpr uint32_t kLength = 3 * kMaxLength + 5;
+  const auto endpoints = connect({2, 1, kLength * kUnit});
+  send(*endpoints[0], {.peer = 1, .length = kLength, .advance = kLength}, 7);
+  endpoints[0]->close(after(kPatience));
+  EXPECT_EQ(endpoints[1]->counter(0, 0).read() - kNearWrap, kLength);
+  EXPECT_EQ(std::ranges::count(endpoints[1]->window()->data(), std::byte{7}),
+            static_cast<int64_t>(kLength * kUnit));
+}
+
+TEST_P(EndpointTest, OnlyThePeerThatLeftIsLost) {
+  if (GetParam().path == Route::kInProcess) GTEST_SKIP() << "ranks of one process end together";
+  auto endpoints = connect({3, 1, kUnit});
+  endpoints[2].reset();
+  ASSERT_TRUE(eventually([&] {
+    endpoints[0]->look_for_lost_processes();
+    return endpoints[0]->losses().causes().contains(2);
+  }));
+  EXPECT_EQ(endpoints[0]->losses().causes().size(), 1u);
+}
+
+INSTANTIATE_TEST_SUITE_P(Paths, EndpointTest,
+                         testing::Values(Links{Route::kInProcess}, Links{Route::kSharedMemory},
+                                         Links{Route::kTcp}, Links{Route::kTcp, 1, 5},
+                                         Links{Route::kTcp, 3, 6}));
+
+TEST(Window, RefusesToMapOneOfAnotherSize) {
+  const Window window({2, 1, 4096}, 0);
+  EXPECT_THROW(Window({2, 1, 8192}, window.file()), Error);
+}
+
+}  // namespace
+}  // namespace uccl_ep

@@ -1,0 +1,106 @@
+// One proxy against a peer that the test plays, frame by frame.
+#include "proxy/proxy.h"
+
+#include <gtest/gtest.h>
+
+#include "proxy/tcp_transport.h"
+#include "proxy/tests/support.h"
+
+namespace uccl_ep {
+namespace {
+
+class ProxyTest : public testing::Test {
+ protected:
+  ProxyTest() {
+    std::vector<Descriptor> sockets(2);
+    std::tie(sockets[1], peer_) = socket_pair();
+    proxy_.emplace(window_, losses_, make_tcp_transport(window_.data(), std::move(sockets)),
+                   Proxy::Options{});
+  }
+
+  void say(Immediate immediate) {
+    const TcpFrame frame{0, 0, immediate.pack()};
+    ASSERT_EQ(send(peer_.get(), &frame, sizeof(frame), 0), 16);
+  }
+
+  Immediate hear() {
+    TcpFrame frame{};
+    EXPECT_TRUE(eventually([&] { return recv(peer_.get(), &frame, sizeof(frame), 0) == 16; }));
+    return Immediate::unpack(frame.immediate);
+  }
+
+  bool stays_silent() {
+    std::this_thread::sleep_for(30ms);
+    char byte;
+    return recv(peer_.get(), &byte, 1, MSG_PEEK) < 0;
+  }
+
+  void push(const Command& command) {
+    ASSERT_TRUE(proxy_->push(command, [] { return false; }));
+  }
+
+  std::string cause_of_loss() {
+    EXPECT_TRUE(eventually([&] { return losses_.causes().contains(1); }));
+    return losses_.causes()[1];
+  }
+
+  Window window_{{.ranks = 2, .channels = 2, .data_bytes = 4096}, 0};
+  Losses losses_{window_.doorbell()};
+  Descriptor peer_;
+  std::optional<Proxy> proxy_;
+};
+
+TEST_F(ProxyTest, ACounterWaitsForEarlierWritesOfItsChannelOnly) {
+  say({Immediate::kWrite, 0, 1, 10});
+  say({Immediate::kWrite, 1, 0, 7});
+  ASSERT_TRUE(eventually([&] { return window_.counter(1, 1).read() == 7; }));
+  EXPECT_EQ(window_.counter(1, 0).read(), 0u);
+  say({Immediate::kWrite, 0, 0, 5});
+  EXPECT_TRUE(eventually([&] { return window_.counter(1, 0).read() == 15; }));
+}
+
+TEST_F(ProxyTest, SendsOneWindowAndThenOnlyWhatIsAcknowledged) {
+  for (uint32_t i = 0; i < kSendWindow + 2; ++i) push({.peer = 1, .advance = i});
+  for (uint32_t i = 0; i < kSendWindow; ++i) ASSERT_EQ(hear().sequence, i);
+  EXPECT_TRUE(stays_silent());
+  say({Immediate::kSync, 1, 0, 0});  // Acknowledgements pass the blocked commands.
+  EXPECT_EQ(hear().kind, Immediate::kAck);
+  say({.kind = Immediate::kAck, .amount = 1});
+  EXPECT_EQ(hear().amount, kSendWindow);
+  EXPECT_TRUE(stays_silent());
+}
+
+TEST_F(ProxyTest, StaysConnectedUntilItsLastWriteIsCommitted) {
+  push({.peer = 1, .advance = 3});
+  proxy_->stop(after(10 * kPatience));
+  EXPECT_EQ(hear().amount, 3u);
+  EXPECT_EQ(hear().kind, Immediate::kSync);
+  EXPECT_TRUE(stays_silent());
+  say({.kind = Immediate::kAck, .amount = 2});
+  char byte;
+  EXPECT_TRUE(eventually([&] { return recv(peer_.get(), &byte, 1, 0) == 0; }));
+}
+
+TEST_F(ProxyTest, RefusesAnUnknownChannel) {
+  say({.channel = 2});
+  EXPECT_EQ(cause_of_loss(), "it sent an invalid immediate");
+}
+
+TEST_F(ProxyTest, RefusesARepeatedSequenceNumber) {
+  say({.sequence = 4});
+  say({.sequence = 4});
+  EXPECT_EQ(cause_of_loss(), "it sent an invalid immediate");
+}
+
+TEST_F(ProxyTest, RefusesAnAcknowledgementOfNothing) {
+  say({.kind = Immediate::kAck, .amount = 1});
+  EXPECT_EQ(cause_of_loss(), "it sent an invalid immediate");
+}
+
+TEST_F(ProxyTest, RefusesACommandThatReadsPastTheWindow) {
+  push({.peer = 1, .source = 64, .length = 1});
+  EXPECT_EQ(cause_of_loss(), "a command for rank 1 is out of bounds");
+}
+
+}  // namespace
+}  // namespace uccl_ep

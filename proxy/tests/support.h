@@ -1,0 +1,76 @@
+// Helpers for native tests: bounded waits, threads, and endpoints connected over loopback.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <future>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "proxy/endpoint.h"
+
+namespace uccl_ep {
+
+using namespace std::chrono_literals;
+
+inline constexpr auto kPatience = 60s;
+inline constexpr uint64_t kNearWrap = ~uint64_t{0} - 4;
+
+// Polls `condition` until it holds. Returns false if it never does.
+template <typename Condition>
+bool eventually(Condition&& condition) {
+  for (const Deadline deadline = after(kPatience); Clock::now() < deadline;) {
+    if (condition()) return true;
+    std::this_thread::yield();
+  }
+  return false;
+}
+
+// Runs `body(i)` for each i below `count`, each on a thread, and rethrows what they throw.
+template <typename Body>
+void in_parallel(uint32_t count, Body&& body) {
+  std::vector<std::future<void>> threads;
+  for (uint32_t i = 0; i < count; ++i) threads.push_back(std::async(std::launch::async, body, i));
+  for (auto& thread : threads) thread.get();
+}
+
+// What `body` throws, or an empty string.
+template <typename Body>
+std::string thrown_by(Body&& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+inline std::pair<Descriptor, Descriptor> socket_pair() {
+  int ends[2];
+  checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), "make a socket pair");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+using Endpoints = std::vector<std::unique_ptr<Endpoint>>;
+
+inline Endpoints connected_endpoints(Endpoint::Options options, Route::Path path) {
+  Endpoints endpoints;
+  options.tcp_host = "127.0.0.1";
+  for (options.rank = 0; options.rank < options.shape.ranks; ++options.rank) {
+    endpoints.push_back(std::make_unique<Endpoint>(options));
+  }
+  std::vector<Route> routes;
+  for (const auto& endpoint : endpoints) {
+    routes.push_back(
+        {path, path == Route::kInProcess ? endpoint->window() : nullptr, endpoint->address(path)});
+  }
+  in_parallel(options.shape.ranks, [&](uint32_t rank) {
+    std::vector<Route> mine = routes;
+    mine[rank] = {Route::kInProcess, endpoints[rank]->window()};
+    endpoints[rank]->connect(mine, after(kPatience));
+  });
+  return endpoints;
+}
+
+}  // namespace uccl_ep

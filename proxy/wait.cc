@@ -1,0 +1,60 @@
+// Backoff and the futex doorbell.
+#include "proxy/wait.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <thread>
+
+namespace uccl_ep {
+namespace {
+
+constexpr uint32_t kSpinRounds = 4;
+constexpr int kPausesPerRound = 16;
+constexpr auto kYieldTime = std::chrono::microseconds(100);
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+int milliseconds_until(Deadline deadline) {
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+  return static_cast<int>(std::clamp<int64_t>(left.count(), 0, INT_MAX));
+}
+
+void name_thread(const char* name) { pthread_setname_np(pthread_self(), name); }
+
+bool Backoff::pause() {
+  if (rounds_ < kSpinRounds) {
+    if (++rounds_ == kSpinRounds) sleep_at_ = after(kYieldTime);
+    for (int i = 0; i < kPausesPerRound; ++i) relax();
+    return true;
+  }
+  if (Clock::now() >= sleep_at_) return false;
+  std::this_thread::yield();
+  return true;
+}
+
+// Not FUTEX_PRIVATE: the word may be mapped by several processes.
+void Doorbell::sleep(Duration at_most) {
+  const int64_t nanoseconds = std::max<int64_t>(std::chrono::nanoseconds(at_most).count(), 0);
+  const timespec time{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+  syscall(SYS_futex, &armed_, FUTEX_WAIT, 1, &time, nullptr, 0);
+  disarm();
+}
+
+void Doorbell::ring() {
+  if (disarm()) syscall(SYS_futex, &armed_, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+}
+
+}  // namespace uccl_ep

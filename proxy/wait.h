@@ -1,0 +1,52 @@
+// How threads wait: deadlines, the spin-yield-sleep ladder, and a doorbell to sleep on.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+
+namespace uccl_ep {
+
+using Clock = std::chrono::steady_clock;
+using Duration = Clock::duration;
+using Deadline = Clock::time_point;
+
+inline Deadline after(Duration duration) { return Clock::now() + duration; }
+
+// Rounded up and never negative, for poll(2).
+int milliseconds_until(Deadline deadline);
+
+// Names the calling thread for `top -H`, debuggers and profilers.
+void name_thread(const char* name);
+
+// Spins briefly, then yields, then tells the caller to sleep: ranks may outnumber cores.
+class Backoff {
+ public:
+  // Waits a moment. Returns false, at once, when it is time to sleep.
+  bool pause();
+  void reset() { rounds_ = 0; }
+
+ private:
+  uint32_t rounds_ = 0;
+  Deadline sleep_at_;
+};
+
+// Lets one thread sleep until any other has work for it. It may live in shared memory.
+//
+// The sleeper calls arm(), looks for work once more, and only then sleeps. Both sides exchange
+// the same word, so either the waker sees it armed or the sleeper sees the waker's work.
+class Doorbell {
+ public:
+  void arm() { armed_.exchange(1, std::memory_order_acq_rel); }
+
+  // Returns whether the owner may be asleep. For owners that sleep on something else.
+  bool disarm() { return armed_.exchange(0, std::memory_order_acq_rel) != 0; }
+
+  void sleep(Duration at_most);
+  void ring();
+
+ private:
+  std::atomic<uint32_t> armed_{0};
+};
+
+}  // namespace uccl_ep

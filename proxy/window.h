@@ -1,0 +1,78 @@
+// A rank's window: the memory that its peers write.
+//
+//   | doorbell | a counter for each (peer, channel) | data |
+//
+// It is an anonymous file, so it can be handed to another process, is not limited by the size of
+// /dev/shm, and leaves no name behind however the process ends.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "proxy/command.h"
+#include "proxy/descriptor.h"
+#include "proxy/wait.h"
+
+namespace uccl_ep {
+
+struct WindowShape {
+  uint32_t ranks = 1;
+  uint32_t channels = 1;  // Between each pair of ranks, in each direction.
+  uint64_t data_bytes = 0;
+
+  constexpr uint64_t counter_offset(uint32_t peer, uint32_t channel) const {
+    return (2 + uint64_t{peer} * channels + channel) * kUnit;
+  }
+  constexpr uint64_t data_offset() const { return counter_offset(ranks, 0); }
+  constexpr uint64_t bytes() const { return data_offset() + data_bytes; }
+};
+
+// A 64-bit count that only grows, modulo 2^64. One thread writes it.
+class Counter {
+ public:
+  // Acquires add()'s release: the bytes that were counted are visible.
+  uint64_t read() const { return value_.load(std::memory_order_acquire); }
+
+  void add(uint64_t amount) {
+    value_.store(value_.load(std::memory_order_relaxed) + amount, std::memory_order_release);
+  }
+
+ private:
+  std::atomic<uint64_t> value_{0};
+};
+
+class Window {
+ public:
+  // Allocates a window whose counters all read `first_count`.
+  Window(const WindowShape& shape, uint64_t first_count);
+
+  // Maps the window of a rank in another process.
+  Window(const WindowShape& shape, const Descriptor& file);
+
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  ~Window();
+
+  const WindowShape& shape() const { return shape_; }
+  const Descriptor& file() const { return file_; }
+
+  // The window's owner sleeps on it. Whoever moves a counter rings it.
+  Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(base_); }
+
+  Counter& counter(uint32_t peer, uint32_t channel) const {
+    return *reinterpret_cast<Counter*>(base_ + shape_.counter_offset(peer, channel));
+  }
+
+  std::span<std::byte> data() const { return {base_ + shape_.data_offset(), shape_.data_bytes}; }
+
+ private:
+  void map(const Descriptor& file);
+
+  WindowShape shape_;
+  Descriptor file_;
+  std::byte* base_ = nullptr;
+};
+
+}  // namespace uccl_ep
