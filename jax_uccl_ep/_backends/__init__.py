@@ -1,0 +1,1 @@
+"""What the primitives lower to: this library's kernels, or XLA's own collectives."""

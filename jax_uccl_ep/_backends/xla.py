@@ -1,0 +1,209 @@
+"""The five exchanges in plain JAX, on `all_to_all`: the way to run where there are no kernels.
+
+Each rank sends every rank a block of T tokens, so the traffic and the temporaries are those of the
+worst case, `[R, T, H]`, whatever the routing. Plans are the same as the kernels'.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_uccl_ep import _checks, _faults
+from jax_uccl_ep._backends import native
+from jax_uccl_ep._group import Group
+from jax_uccl_ep._routing import PLAN_LEAVES, Plan, Scheme
+
+_Operand = tuple[jax.Array, jax.Array | None]  # [C, H] rows and their [C] weights.
+
+
+def _count(size: int) -> jax.Array:
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def _wide(dtype: Any) -> Any:
+    return jnp.float64 if dtype == jnp.float64 else jnp.float32
+
+
+def _exchange(group: Group, blocks: jax.Array) -> jax.Array:
+    """Swaps `[R, ...]` blocks. Floats travel as bits, because XLA may widen narrow ones."""
+    if blocks.size == 0:
+        return blocks
+    if not jnp.issubdtype(blocks.dtype, jnp.floating):
+        return lax.all_to_all(blocks, group.axes, 0, 0, tiled=True)
+    bits = lax.bitcast_convert_type(blocks, f"uint{8 * blocks.dtype.itemsize}")
+    return lax.bitcast_convert_type(_exchange(group, bits), blocks.dtype)
+
+
+def _take(rows: jax.Array, index: jax.Array) -> jax.Array:
+    """`rows[index]`, with zeros where the index is negative."""
+    zeros = jnp.zeros((*index.shape, *rows.shape[1:]), rows.dtype)
+    if rows.size == 0:
+        return zeros
+    present = jnp.expand_dims(index >= 0, tuple(range(index.ndim, zeros.ndim)))
+    return jnp.where(present, jnp.take(rows, index, axis=0, mode="clip"), zeros)
+
+
+def _place(size: int, index: jax.Array, values: jax.Array) -> jax.Array:
+    """An array of -1 with `values` at `index`, except where the index is negative."""
+    empty = jnp.full((size + 1, *values.shape[1:]), -1, jnp.int32)
+    return empty.at[jnp.where(index < 0, size, index)].set(values, mode="drop")[:size]
+
+
+def _starts(sizes: jax.Array) -> jax.Array:
+    return jnp.cumsum(sizes, dtype=jnp.int32) - sizes
+
+
+def _nan_on_error(plan: Plan, value: jax.Array) -> jax.Array:
+    return jnp.where(plan.status != 0, jnp.nan, value) if value.dtype in _checks.FLOATS else value
+
+
+def _sources(plan: Plan) -> tuple[jax.Array, jax.Array]:
+    """Each arrival's index among the slots of all ranks, and its row. Both are -1 past the last."""
+    slot, row = plan.arrivals.T
+    source = jnp.searchsorted(plan.source_starts[1:], _count(len(row)), side="right")
+    return jnp.where(row < 0, -1, source.astype(jnp.int32) * plan.ids.size + slot), row
+
+
+def _to_rows(scheme: Scheme, plan: Plan, values: Sequence[jax.Array], scalars: bool) -> list[Any]:
+    ranks, (tokens, top_k) = scheme.group.size, plan.ids.shape
+    slot, row = _sources(plan)
+    slot_of_row = _place(len(row), row, slot)
+    results = []
+    for i, value in enumerate(values):
+        everyone = _exchange(scheme.group, jnp.broadcast_to(value, (ranks, *value.shape)))
+        if scalars and i == 0:
+            results.append(_take(everyone.ravel(), slot_of_row))
+        else:
+            vectors = everyone.reshape(ranks * tokens, value.shape[1])
+            results.append(_take(vectors, slot_of_row // top_k))
+    return results
+
+
+def _rows_of_slots(scheme: Scheme, plan: Plan) -> jax.Array:
+    """`[R, T, K]`: the row that each rank's slot has here, or -1."""
+    shape = (scheme.group.size, *plan.ids.shape)
+    return _place(int(np.prod(shape)), *_sources(plan)).reshape(shape)
+
+
+def _sum_rows(scheme: Scheme, plan: Plan, operands: Sequence[_Operand]) -> jax.Array:
+    row_of_slot, dtype = _rows_of_slots(scheme, plan), operands[0][0].dtype
+
+    def term(k: int, rows: jax.Array, weights: jax.Array | None) -> jax.Array:
+        taken = _take(rows, row_of_slot[..., k]).astype(_wide(dtype))
+        return taken if weights is None else taken * _take(weights, row_of_slot[..., k])[..., None]
+
+    terms = (term(k, *operand) for k in range(plan.ids.shape[1]) for operand in operands)
+    partial_sums = _exchange(scheme.group, functools.reduce(jnp.add, terms).astype(dtype))
+    return partial_sums.sum(0, dtype=_wide(dtype)).astype(dtype)
+
+
+def _rows_kept(demand: jax.Array, capacity: int, align: int) -> jax.Array:
+    """Trims the busiest experts, counting in blocks of `align` rows."""
+    blocks, room = -(-demand // align), capacity // align
+    # If the i idlest experts keep all their blocks, the others can have an equal share of the rest.
+    limit = ((room - _starts(jnp.sort(blocks))) // (len(blocks) - _count(len(blocks)))).max()
+    kept, trimmed = jnp.minimum(blocks, limit), (blocks > limit).astype(jnp.int32)
+    kept += jnp.where(_starts(trimmed) < room - kept.sum(dtype=jnp.int32), trimmed, 0)
+    return jnp.minimum(demand, kept * align)
+
+
+def _fault(scheme: Scheme, ids: jax.Array, overflow: jax.Array, capacity: int) -> jax.Array:
+    """The slice's `(status, rank, found, limit, token)`. `overflow` is the rows needed, or zero."""
+    group, flat = scheme.group, jnp.append(ids.ravel(), jnp.int32(0))
+    bad = (flat < -1) | (flat >= scheme.num_experts)
+    slot = bad.argmax().astype(jnp.int32)
+    mine = jnp.stack([bad.any().astype(jnp.int32), flat[slot], slot // ids.shape[1], overflow])
+    has_bad, bad_id, token, needed = _exchange(group, jnp.broadcast_to(mine, (group.size, 4))).T
+    first, worst = has_bad.argmax().astype(jnp.int32), needed.argmax().astype(jnp.int32)
+    bad_fault = [_faults.BAD_EXPERT_ID, first, bad_id[first], scheme.num_experts, token[first]]
+    status = jnp.where(needed[worst] > 0, _faults.OVERFLOW, 0)
+    return jnp.where(
+        has_bad[first] > 0,
+        jnp.array(bad_fault, jnp.int32),
+        jnp.array([status, worst, needed[worst], capacity, 0], jnp.int32),
+    )
+
+
+def report_by_callback(group: Group, fault: jax.Array) -> jax.Array:
+    """For platforms with no handlers here. JAX does not cache programs that hold a callback."""
+
+    def note(fields: Any) -> Any:
+        if group._connection is not None:
+            group._faults.note([int(field) for field in np.asarray(fields)])
+        return fields[0]
+
+    def call_host() -> jax.Array:
+        # Adding a zero that varies as the fault does gives both branches one type.
+        return jax.pure_callback(note, jax.ShapeDtypeStruct((), np.int32), fault) + 0 * fault[0]
+
+    return lax.cond(fault[0] != 0, call_host, lambda: fault[0])
+
+
+def dispatch(
+    scheme: Scheme, ids: jax.Array, *values: jax.Array, capacity: int, drop: bool
+) -> list[jax.Array]:
+    group, experts, align = scheme.group, scheme.local_experts, scheme.align
+    local = ids[None] - experts * _count(group.size)[:, None, None]
+    is_theirs = (ids >= 0)[None] & (local >= 0) & (local < experts)
+    expert = _exchange(group, jnp.where(is_theirs, local, experts)).ravel()  # [R * T * K]
+
+    demand = jnp.zeros(experts + 1, jnp.int32).at[expert].add(1)
+    position = _place(expert.size, jnp.argsort(expert, stable=True), _count(expert.size))
+    ordinal = position - _starts(demand)[expert]
+    demand = demand[:experts]
+    needed = (-(-demand // align) * align).sum(dtype=jnp.int32)
+    overflow = jnp.where((needed > capacity) & (not drop), needed, 0)
+    report = native.report if group._ranks.platform == "cpu" else report_by_callback
+    status = report(group, _fault(scheme, ids, overflow, capacity))
+
+    kept = _rows_kept(demand, capacity, align)
+    sizes = -(-kept // align) * align
+    # The status is never negative. Depending on it keeps XLA from discarding the report.
+    live = (ordinal < jnp.append(kept, jnp.int32(0))[expert]) & (status >= 0)
+    row = jnp.where(live, _starts(sizes)[jnp.minimum(expert, experts - 1)] + ordinal, -1)
+    live_slots = live.reshape(group.size, *ids.shape)
+    slot = jnp.tile(_count(ids.size), group.size)
+    arrival = jnp.where(live, _starts(live.astype(jnp.int32)), -1)
+    from_each = jnp.append(live_slots.sum((1, 2), dtype=jnp.int32), jnp.int32(0))
+    plan = Plan(
+        ids=jnp.where(_exchange(group, live_slots).any(0), ids, -1),
+        arrivals=_place(capacity, arrival, jnp.stack([slot, row], axis=1)),
+        source_starts=_starts(from_each),
+        expert_index=_place(capacity, row, expert),
+        status=status,
+    )
+    return [*plan, sizes, demand, *_to_rows(scheme, plan, values, scalars=True)]
+
+
+def scatter(scheme: Scheme, *operands: jax.Array, scalars: bool) -> list[jax.Array]:
+    plan = Plan(*operands[:PLAN_LEAVES])
+    return [_nan_on_error(plan, r) for r in _to_rows(scheme, plan, operands[PLAN_LEAVES:], scalars)]
+
+
+def gather(scheme: Scheme, *operands: jax.Array, scalars: bool) -> list[jax.Array]:
+    plan, values = Plan(*operands[:PLAN_LEAVES]), operands[PLAN_LEAVES:]
+    results = [_sum_rows(scheme, plan, [(rows, None)]) for rows in values[scalars:]]
+    if scalars:
+        returned = _exchange(scheme.group, _take(values[0], _rows_of_slots(scheme, plan)))
+        results.insert(0, returned.sum(0))  # At most one rank has each slot.
+    return [_nan_on_error(plan, result) for result in results]
+
+
+def combine(scheme: Scheme, *operands: jax.Array) -> list[jax.Array]:
+    plan, values = Plan(*operands[:PLAN_LEAVES]), operands[PLAN_LEAVES:]
+    pairs = list(zip(values[::2], values[1::2], strict=True))
+    return [_nan_on_error(plan, _sum_rows(scheme, plan, pairs))]
+
+
+def spread(scheme: Scheme, *operands: jax.Array, scales: int) -> list[jax.Array]:
+    plan, (x, *others) = Plan(*operands[:PLAN_LEAVES]), operands[PLAN_LEAVES:]
+    rows = _to_rows(scheme, plan, [x], scalars=False)[0].astype(_wide(x.dtype))
+    live = plan.expert_index >= 0
+    scaled = [jnp.where(live[:, None], rows * w[:, None], 0).astype(x.dtype) for w in others[:scales]]
+    dots = [jnp.where(live, (rows * a.astype(rows.dtype)).sum(1), 0) for a in others[scales:]]
+    return [_nan_on_error(plan, result) for result in scaled + dots]

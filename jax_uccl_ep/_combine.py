@@ -1,0 +1,187 @@
+"""`combine`, and the bilinear pair beneath it.
+
+With `t(r)` the token of row r, both are derivatives of one form, the sum over r of
+`w[r] * dot(a[r], x[t(r)])`:
+
+    combine(a, w)[t] = the sum of w[r] * a[r] over the rows of t     by x
+    spread(x, w, a)  = w[r] * x[t(r)],  dot(a[r], x[t(r)])           by a,  by w
+
+So each one's rules need only the two of them, to any order. Both take any number of operands,
+which lets the backward pass of a combine be one trip and one pass over the rows.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.interpreters import ad
+
+from jax_uccl_ep import _checks
+from jax_uccl_ep._placement import Placement, place_routing, require_rows
+from jax_uccl_ep._primitive import (
+    array_type,
+    define_exchange,
+    nonzero,
+    or_zeros,
+    plan_axes,
+    split_plan,
+    vary_together,
+)
+from jax_uccl_ep._routing import PLAN_LEAVES, Plan, Routing, Scheme, require_routing
+from jax_uccl_ep._scatter import Values, gather_p, move
+
+
+def combine(expert_out: jax.Array, routing: Routing, *, weighted: bool = True) -> jax.Array:
+    """Brings the experts' rows back to their tokens, and sums them.
+
+        y[t] = sum(weights[t][k] * expert_out[row of (t, k)] for k in range(K) if kept[t][k])
+
+    Padding is never read. Each rank adds its rows of a token in slot order, and the token's rank
+    adds those partial sums in rank order, both in float32 or wider. The partial sums travel in
+    `expert_out`'s dtype. The bits depend neither on timing nor, drops aside, on other tokens.
+
+    Args:
+      expert_out: `[C, H2]` rows, or `[S, C, H2]` on global arrays. H2 may differ from H.
+      routing: What `dispatch` returned.
+      weighted: Pass False if the rows have been multiplied by `routing.weights` already.
+
+    Returns:
+      `[..., H2]` with the leading shape of the dispatched `x`. It is NaN if `routing.status` is not
+      zero.
+    """
+    routing = require_routing("combine", routing)
+    placement = place_routing("combine", routing)
+    rows = _checks.float_array("combine: expert_out", expert_out)
+    require_rows("combine: expert_out", rows, routing)
+    weights = routing.weights if _checks.flag("combine: weighted", weighted) else None
+    return _combine(placement, routing._scheme, routing._plan, routing.kept, rows, weights)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _combine(
+    placement: Placement,
+    scheme: Scheme,
+    plan: Plan,
+    kept: jax.Array,
+    rows: jax.Array,
+    weights: jax.Array | None,
+) -> jax.Array:
+    def on_rank(plan: Plan, kept: jax.Array, rows: jax.Array, weights: jax.Array | None) -> Any:
+        scheme.require_fit("combine", kept.shape[-1], [rows])
+        if weights is None:
+            _, y = move(gather_p, scheme, plan, [None, rows])
+        else:
+            y = _weighted_sum(scheme, plan, [(rows, weights.astype(_scalar_type(rows)))])
+        return y.reshape(*kept.shape[:-1], rows.shape[-1])
+
+    width, ranks, leading = placement.width_axes(rows), placement.ranks(), kept.ndim - 1
+    return placement.run(
+        on_rank,
+        (plan, kept, rows, weights),
+        in_specs=(ranks, placement.tokens(leading), placement.ranks((), width), ranks),
+        out_specs=placement.tokens(leading, width),
+    )
+
+
+def _scalar_type(rows: Any) -> Any:
+    return jnp.float64 if rows.dtype == jnp.float64 else jnp.float32
+
+
+def _weighted_sum(scheme: Scheme, plan: Plan, pairs: Sequence[tuple[Any, Any]]) -> Any:
+    """Sums the (rows, weights) pairs in which neither is None. Returns None if there are none."""
+    operands = [value for pair in pairs if all(v is not None for v in pair) for value in pair]
+    if not operands:
+        return None
+    operands = vary_together(operands, plan_axes(scheme, plan))
+    return combine_p.bind(*plan, *operands, scheme=scheme)[0]
+
+
+def _spread(
+    scheme: Scheme, plan: Plan, x: jax.Array | None, scales: Values, partners: Values
+) -> tuple[list[Any], list[Any]]:
+    """Returns the rows of `x` times each scale, and their dot products with each partner."""
+    present = [value for value in (*scales, *partners) if value is not None]
+    if x is None or not present:
+        return [None] * len(scales), [None] * len(partners)
+    operands = vary_together([x, *present], plan_axes(scheme, plan))
+    count = sum(scale is not None for scale in scales)
+    results = iter(spread_p.bind(*plan, *operands, scheme=scheme, scales=count))
+    return (
+        [None if scale is None else next(results) for scale in scales],
+        [None if partner is None else next(results) for partner in partners],
+    )
+
+
+def _combine_types(*operands: ShapedArray, scheme: Scheme) -> list[ShapedArray]:
+    plan, (rows, *_) = split_plan(operands)
+    return [array_type(rows, (plan.ids.shape[0], rows.shape[1]))]
+
+
+def _spread_types(*operands: ShapedArray, scheme: Scheme, scales: int) -> list[ShapedArray]:
+    plan, (x, *others) = split_plan(operands)
+    (capacity,) = plan.expert_index.shape
+    rows, dots = array_type(x, (capacity, x.shape[1])), array_type(x, (capacity,), _scalar_type(x))
+    return [rows] * scales + [dots] * (len(others) - scales)
+
+
+combine_p = define_exchange("combine", _combine_types)
+spread_p = define_exchange("spread", _spread_types)
+
+
+def _where_linear(operands: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """The values beside the operands that are being transposed, and None for the rest."""
+    return [v if ad.is_undefined_primal(o) else None for o, v in zip(operands, values, strict=True)]
+
+
+def _combine_jvp(primals: Any, tangents: Any, *, scheme: Scheme) -> tuple[Any, Any]:
+    results = combine_p.bind(*primals, scheme=scheme)
+    plan, values = split_plan(primals)
+    changes = nonzero(tangents[PLAN_LEAVES:])
+    pairs = [
+        *zip(changes[::2], values[1::2], strict=True),
+        *zip(values[::2], changes[1::2], strict=True),
+    ]
+    return results, or_zeros([_weighted_sum(scheme, plan, pairs)], results)
+
+
+def _combine_transpose(cotangents: Any, *operands: Any, scheme: Scheme) -> list[Any]:
+    plan, values = split_plan(operands)
+    rows, weights = values[::2], values[1::2]
+    (x,) = nonzero(cotangents)
+    by_rows, by_weights = _spread(
+        scheme, plan, x, _where_linear(rows, weights), _where_linear(weights, rows)
+    )
+    return [None] * PLAN_LEAVES + [c for pair in zip(by_rows, by_weights, strict=True) for c in pair]
+
+
+def _spread_jvp(primals: Any, tangents: Any, *, scheme: Scheme, scales: int) -> tuple[Any, Any]:
+    results = spread_p.bind(*primals, scheme=scheme, scales=scales)
+    plan, (x, *others) = split_plan(primals)
+    dx, *changes = nonzero(tangents[PLAN_LEAVES:])
+    by_x = sum(_spread(scheme, plan, dx, others[:scales], others[scales:]), [])
+    by_others = sum(_spread(scheme, plan, x, changes[:scales], changes[scales:]), [])
+    totals = [b if a is None else a if b is None else a + b for a, b in zip(by_x, by_others, strict=True)]
+    return results, or_zeros(totals, results)
+
+
+def _spread_transpose(cotangents: Any, *operands: Any, scheme: Scheme, scales: int) -> list[Any]:
+    plan, (x, *others) = split_plan(operands)
+    given = nonzero(cotangents)
+    if ad.is_undefined_primal(x):
+        pairs = [
+            *zip(given[:scales], others[:scales], strict=True),
+            *zip(others[scales:], given[scales:], strict=True),
+        ]
+        return [None] * PLAN_LEAVES + [_weighted_sum(scheme, plan, pairs)] + [None] * len(others)
+    given = _where_linear(others, given)
+    by_partners, by_scales = _spread(scheme, plan, x, given[scales:], given[:scales])
+    return [None] * (PLAN_LEAVES + 1) + by_scales + by_partners
+
+
+ad.primitive_jvps[combine_p] = _combine_jvp
+ad.primitive_transposes[combine_p] = _combine_transpose
+ad.primitive_jvps[spread_p] = _spread_jvp
+ad.primitive_transposes[spread_p] = _spread_transpose

@@ -1,0 +1,24 @@
+"""Everything that JAX has no public way to ask. CI runs it on the oldest and the newest JAX."""
+
+from typing import Any
+
+from jax._src import core, distributed
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def vmapped_mesh_axes() -> frozenset[str]:
+    """The mesh axes that an enclosing `vmap` has taken for its batch."""
+    env = core.get_axis_env()
+    return frozenset(map(str, env.spmd_axis_names | env.explicit_mesh_axis_names))
+
+
+def key_value_store() -> Any:
+    """The client of `jax.distributed`'s coordinator, or None."""
+    return distributed.global_state.client
+
+
+def coordinator_address() -> str | None:
+    return distributed.global_state.coordinator_address

@@ -1,0 +1,263 @@
+"""`Group`: the connected ranks that exchange tokens."""
+
+import atexit
+import collections
+import functools
+import os
+import time
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_uccl_ep import _bootstrap, _compat, _sites
+from jax_uccl_ep._errors import CommunicationError
+from jax_uccl_ep._extension import native
+from jax_uccl_ep._faults import RoutingFaults
+from jax_uccl_ep._ranks import Ranks
+from jax_uccl_ep._rounds import AllGather
+from jax_uccl_ep._settings import Settings
+
+_LINGER_SECONDS = 30.0  # How long an orderly close goes on delivering to peers.
+_HURRIED_SECONDS = 0.75  # Each wait of a close that an exception or the interpreter's exit causes.
+
+_open_groups: dict[str, "Group"] = {}
+
+
+class Group:
+    """The ranks along one axis of a mesh, with their buffers, threads and connections.
+
+    Making one is collective, and is done outside `jit`. Each slice of the mesh along `axis` is an
+    independent set of R ranks, and rank r owns experts `r * E/R` up to `(r + 1) * E/R`. A group is
+    hashable, so it can be a static argument or a module attribute. It stays open until `close()`.
+
+    Args:
+      mesh: The devices.
+      axis: The name of the expert axis, or a tuple of names from major to minor.
+      backend: "auto" for this library's kernels, or "xla" for the same meaning from XLA's own
+        collectives, on any platform.
+      transport: "auto" for direct memory inside a host and the network between hosts, or "tcp" to
+        send all traffic between ranks through the proxies.
+      buffer_bytes: The memory per rank that calls of any size stream through. By default 8 MiB for
+        each peer, and at most 256 MiB.
+      timeout: The seconds that a call may wait for another rank without progress.
+      name: Tells apart groups that are open on one mesh and axis.
+      lanes: The number of rings that share the tokens between two ranks.
+      proxy_threads: The threads per rank that serve the network.
+      interface: The network interface or IP address to listen on. By default loopback on one host,
+        and otherwise the address that leads to `jax.distributed`'s coordinator.
+      allgather: Replaces `jax.distributed` for the set-up. It takes this process's bytes and
+        returns those of all the mesh's processes.
+      connect: If False, nothing is allocated or connected: programs trace and compile, but cannot
+        run.
+
+    Example:
+      >>> mesh = jax.make_mesh((2, 4), ("data", "expert"))
+      >>> with Group(mesh, "expert") as group:
+      ...     group.size
+      4
+    """
+
+    def __init__(
+        self,
+        mesh: jax.sharding.Mesh,
+        axis: str | tuple[str, ...],
+        *,
+        backend: Literal["auto", "xla"] = "auto",
+        transport: Literal["auto", "tcp", "verbs", "efa"] = "auto",
+        buffer_bytes: int | None = None,
+        timeout: float = 600.0,
+        name: str = "",
+        lanes: int = 1,
+        proxy_threads: int = 1,
+        interface: str | None = None,
+        allgather: AllGather | None = None,
+        connect: bool = True,
+    ) -> None:
+        if _compat.is_tracing():
+            raise ValueError("Group: make the group outside jit and other transforms")
+        if not isinstance(name, str):
+            raise TypeError(f"Group: name must be a str, got {name!r}")
+        if not isinstance(interface, str | None):
+            raise TypeError(f"Group: interface must be a str or None, got {interface!r}")
+        self._ranks = Ranks.of(mesh, axis)
+        self._name = name
+        self._key = self._ranks.key(name)
+        self._settings = Settings(
+            backend, transport, buffer_bytes, timeout, lanes, proxy_threads, self._ranks.size
+        )
+        if backend == "auto" and self._ranks.platform != "cpu":
+            raise ValueError(
+                f"Group: this build has no kernels for {self._ranks.platform} devices: pass "
+                f"backend='xla' to run on XLA's collectives"
+            )
+        _sites.register_pass()
+        self._closed = False
+        self._connection: _bootstrap.Connection | None = None
+        if not connect:
+            self._layout = self._settings.layout(uses_network=transport == "tcp")
+            return
+        if self._key in _open_groups:
+            raise ValueError(
+                f"Group: a group named {name!r} is already open on this mesh and axis: close it, "
+                f"or pass another name="
+            )
+        self._connection = _bootstrap.connect(
+            self._ranks, self._key, self._settings, interface, allgather
+        )
+        self._layout = self._connection.layout
+        self._faults = RoutingFaults(self._connection.runtime.take_fault)
+        native.publish_group(self._key, self._connection.runtime)
+        _open_groups[self._key] = self
+        _close_at_exit()
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        return self._ranks.mesh
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The names of the mesh axes that the experts are spread over."""
+        return self._ranks.axes
+
+    @property
+    def size(self) -> int:
+        """R, the number of ranks in each slice."""
+        return self._ranks.size
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self._layout.buffer_bytes
+
+    def describe(self) -> str:
+        """The backend, the path to each peer, the threads and the bytes held, as text."""
+        lines = [f"{self!r}: {self._ranks.slices} slice(s) on {self._ranks.platform}"]
+        if self._settings.backend == "xla":
+            return "\n".join([*lines, "backend: XLA's collectives"])
+        lines.append(f"backend: CPU kernels ({native.cpu_kernels()})")
+        if self._connection is None:
+            return "\n".join([*lines, f"not connected; would hold {self.buffer_bytes} bytes a rank"])
+        networked = sum(native.Path.TCP in paths for paths in self._connection.paths.values())
+        lines += [
+            f"network: {f'tcp on {self._connection.tcp_host}' if networked else 'none'}",
+            f"threads: {len(self._connection.paths)} kernel, "
+            f"{networked * self._settings.proxy_threads} proxy",
+            f"memory: {self.stats()['bytes_held']} bytes held; {self._layout.lanes} lane(s) of "
+            f"{self._layout.lane_bytes} bytes to each peer",
+        ]
+        for position, paths in self._connection.paths.items():
+            part, rank = divmod(position, self.size)
+            peers = collections.defaultdict(list)
+            for peer, path in enumerate(paths):
+                if peer != rank:
+                    peers[_PATH_NAMES[path]].append(str(peer))
+            routes = "; ".join(f"{path} to {', '.join(ranks)}" for path, ranks in peers.items())
+            lines.append(f"slice {part} rank {rank}: {routes or 'no peers'}")
+        return "\n".join(lines)
+
+    def stats(self) -> dict[str, int]:
+        """Totals over this process's ranks so far. They stay zero with `backend="xla"`.
+
+        The keys are `calls` finished, `commands` pushed to proxies, `bytes_direct` and
+        `bytes_network` sent, and `bytes_held` in buffers.
+        """
+        if self._connection is None:
+            raise ValueError("Group.stats: the group was made with connect=False")
+        return self._connection.runtime.stats()
+
+    def check(self) -> None:
+        """Waits for the programs launched on the mesh, and raises any error that is pending.
+
+        Raises:
+          CommunicationError: Each time, once the group has ended.
+          RoutingError: Once, if a dispatch has overflowed or met a bad id since the last check.
+        """
+        if _compat.is_tracing():
+            raise ValueError("Group.check: call it outside jit; inside, read routing.status")
+        if self._connection is None:
+            return
+        if not self._closed:
+            self._wait_for_programs(self._settings.timeout + _LINGER_SECONDS)
+        if (failure := self._connection.runtime.failure()) is not None:
+            raise CommunicationError(failure)
+        self._faults.raise_pending()
+
+    def close(self) -> None:
+        """Lets the programs launched on the mesh finish, and frees everything. Not collective."""
+        self._close(self._settings.timeout + _LINGER_SECONDS, _LINGER_SECONDS)
+
+    def _close(self, patience: float, linger: float) -> None:
+        if self._closed or self._connection is None:
+            self._closed = True
+            return
+        try:
+            self._wait_for_programs(patience)
+        finally:
+            self._closed = True
+            native.withdraw_group(self._key)
+            del _open_groups[self._key]
+            self._connection.runtime.close(linger)
+            self._faults.stop()
+
+    def _wait_for_programs(self, patience: float) -> None:
+        """A device runs its programs in order, so one that does nothing marks the end of them."""
+        with jax.set_mesh(self.mesh):
+            marker = _marker(self.mesh)
+        start = time.monotonic()
+        while not marker.is_ready() and (waited := time.monotonic() - start) < patience:
+            time.sleep(min(waited / 16, 0.01))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.close()
+        else:
+            self._close(_HURRIED_SECONDS, _HURRIED_SECONDS)
+
+    def __repr__(self) -> str:
+        name = f", name={self._name!r}" if self._name else ""
+        return f"Group(axes={self.axes}, size={self.size}{name}{', closed' * self._closed})"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Group holds connections and cannot be pickled: make one in each process")
+
+
+_PATH_NAMES = {
+    native.Path.IN_PROCESS: "direct (same process)",
+    native.Path.SHARED_MEMORY: "direct (shared memory)",
+    native.Path.TCP: "tcp",
+}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _marker(mesh: jax.sharding.Mesh) -> jax.Array:
+    return jax.shard_map(lambda: jnp.zeros((), "int32"), mesh=mesh, in_specs=(), out_specs=jax.P())()
+
+
+def require_open(where: str, group: Any) -> Group:
+    if not isinstance(group, Group):
+        raise TypeError(f"{where}: group must be a Group, got {type(group).__name__}")
+    if group._closed:
+        raise ValueError(f"{where}: the group is closed")
+    return group
+
+
+def close_all() -> None:
+    """Closes every open group without waiting long for anything."""
+    for group in list(_open_groups.values()):
+        group._close(_HURRIED_SECONDS, _HURRIED_SECONDS)
+
+
+@functools.cache
+def _close_at_exit() -> None:
+    # Registered after JAX's own exit handler, so that it runs while JAX still works.
+    atexit.register(close_all)
+    os.register_at_fork(after_in_child=_open_groups.clear)  # A child has none of the threads.

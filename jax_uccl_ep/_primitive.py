@@ -1,0 +1,99 @@
+"""What the library's primitives have in common: types, lowering and batching.
+
+They are pure. An effect would make `checkpoint` save their results in place of recomputing them,
+and they need none: row order is deterministic, and the runtime orders the calls itself.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_uccl_ep._backends import native, xla
+from jax_uccl_ep._placement import varying_axes
+from jax_uccl_ep._routing import PLAN_LEAVES, Plan, Scheme
+
+
+def vary(value: jax.Array, axes: Iterable[Any]) -> jax.Array:
+    """Marks a value as differing along `axes`. The transpose of that is what sums its gradient."""
+    missing = set(axes) - varying_axes(value)
+    return lax.pcast(value, tuple(sorted(missing)), to="varying") if missing else value
+
+
+def vary_together(values: Sequence[jax.Array], axes: Iterable[Any] = ()) -> list[jax.Array]:
+    union = set(axes).union(*map(varying_axes, values))
+    return [vary(value, union) for value in values]
+
+
+def plan_axes(scheme: Scheme, plan: Plan) -> frozenset[Any]:
+    """The axes along which any result of a call on this plan differs."""
+    return frozenset(scheme.group.axes).union(*map(varying_axes, plan))
+
+
+def array_type(like: ShapedArray, shape: Sequence[int], dtype: Any = None) -> ShapedArray:
+    """A type that varies along the same axes as `like`."""
+    return ShapedArray(
+        tuple(shape),
+        like.dtype if dtype is None else jnp.dtype(dtype),
+        sharding=jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P()),
+        manual_axis_type=like.manual_axis_type,
+    )
+
+
+def split_plan(operands: Sequence[Any]) -> tuple[Plan, list[Any]]:
+    return Plan(*operands[:PLAN_LEAVES]), list(operands[PLAN_LEAVES:])
+
+
+def nonzero(tangents: Iterable[Any]) -> list[jax.Array | None]:
+    """Puts None for each symbolic zero."""
+    return [None if isinstance(t, ad.Zero) else t for t in tangents]
+
+
+def or_zeros(tangents: Iterable[jax.Array | None], primals: Iterable[jax.Array]) -> list[Any]:
+    return [
+        ad.Zero(jax.typeof(primal).to_tangent_aval()) if tangent is None else tangent
+        for tangent, primal in zip(tangents, primals, strict=True)
+    ]
+
+
+def define(name: str, result_types: Callable[..., Any], lowering: Callable[..., Any]) -> Primitive:
+    """A primitive with several results, which `vmap` runs once for each element."""
+    primitive = Primitive(f"ep_{name}")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(result_types)
+    mlir.register_lowering(primitive, mlir.lower_fun(lowering, multiple_results=True))
+
+    def batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+        mapped = {i: jnp.moveaxis(args[i], d, 0) for i, d in enumerate(dims) if d is not None}
+        if not mapped:
+            results = primitive.bind(*args, **params)
+            return results, [None] * len(results)
+        # `spmd_axis_name` makes the batched operands vary along a further axis.
+        spread = set(axis.spmd_name or ()) & set().union(*map(varying_axes, mapped.values()))
+
+        def one(element: dict[int, jax.Array]) -> Any:
+            operands = (vary(element.get(i, arg), spread) for i, arg in enumerate(args))
+            return primitive.bind(*operands, **params)
+
+        results = lax.map(one, mapped)
+        return results, [0] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = batch
+    return primitive
+
+
+def define_exchange(name: str, result_types: Callable[..., Any]) -> Primitive:
+    """A primitive that lowers to the function of the same name in its group's backend."""
+
+    def lowering(*operands: jax.Array, scheme: Scheme, **params: Any) -> Any:
+        if scheme.group._settings.backend == "xla":
+            return getattr(xla, name)(scheme, *operands, **params)
+        types = result_types(*map(jax.typeof, operands), scheme=scheme, **params)
+        return native.call(name, scheme, operands, types, **params)
+
+    return define(name, result_types, lowering)

@@ -1,0 +1,70 @@
+"""Which device of a mesh is which rank of which slice."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """A device's position is `slice * size + rank`."""
+
+    mesh: jax.sharding.Mesh
+    axes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, mesh: Any, axis: Any) -> "Ranks":
+        if not isinstance(mesh, jax.sharding.Mesh):
+            raise TypeError(f"Group: mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
+        axes = (axis,) if isinstance(axis, str) else axis
+        if not isinstance(axes, tuple) or not all(isinstance(name, str) for name in axes):
+            raise TypeError(f"Group: axis must be a name or a tuple of names, got {axis!r}")
+        if not axes or len(set(axes)) < len(axes) or not set(axes) <= set(mesh.axis_names):
+            raise ValueError(
+                f"Group: axis must name distinct axes of the mesh {mesh.axis_names}, got {axis!r}"
+            )
+        return cls(mesh, axes)
+
+    @property
+    def _order(self) -> tuple[str, ...]:
+        return (*(name for name in self.mesh.axis_names if name not in self.axes), *self.axes)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod([self.mesh.shape[name] for name in self.axes]))
+
+    @property
+    def slices(self) -> int:
+        return self.mesh.size // self.size
+
+    @property
+    def devices(self) -> list[Any]:
+        """By position."""
+        permutation = [self.mesh.axis_names.index(name) for name in self._order]
+        return list(self.mesh.devices.transpose(permutation).flat)
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    def local_positions(self) -> list[int]:
+        here = jax.process_index()
+        return [at for at, device in enumerate(self.devices) if device.process_index == here]
+
+    def slice_of(self, position: int) -> range:
+        first = position - position % self.size
+        return range(first, first + self.size)
+
+    def position(self) -> jax.Array:
+        """This device's, where every axis of the mesh is manual."""
+        return lax.axis_index(self._order).astype(np.int32)
+
+    def key(self, name: str) -> str:
+        """What compiled programs call a group. Nothing in it is particular to one run."""
+        identity = (self.mesh.shape_tuple, [(d.platform, d.id) for d in self.devices], name)
+        digest = hashlib.sha256(repr((identity, self.axes)).encode()).hexdigest()
+        return "/".join(filter(None, ["+".join(self.axes), name, digest[:12]]))

@@ -1,0 +1,108 @@
+"""`Routing`: where a dispatch put each token."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_uccl_ep._extension import native
+from jax_uccl_ep._group import Group, require_open
+
+# For `jax.checkpoint_policies.save_only_these_names`.
+TOKENS_NAME = "ep_tokens"
+ROUTING_NAME = "ep_routing"
+
+
+class Plan(NamedTuple):
+    """The int32 arrays by which kernels repeat or reverse a dispatch, on one rank."""
+
+    ids: jax.Array  # [T, K]: each slot's expert, or -1 if it got no row.
+    arrivals: jax.Array  # [C, 2]: (token * K + k, row) for the rows in use, by source, then slot.
+    source_starts: jax.Array  # [R + 1]: where each source begins in `arrivals`.
+    expert_index: jax.Array  # [C]
+    status: jax.Array  # []
+
+
+PLAN_LEAVES = len(Plan._fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """What all the calls on one routing have in common, and know at trace time."""
+
+    group: Group
+    num_experts: int
+    align: int
+    zero_padding: bool
+
+    @property
+    def local_experts(self) -> int:
+        return self.num_experts // self.group.size
+
+    def require_fit(
+        self, where: str, top_k: int, vectors: list[jax.Array], scalars: jax.Array | None = None
+    ) -> None:
+        """Refuses a token wider than a lane. Only a dispatch has `scalars`, and is routed."""
+        layout = self.group._layout
+        if self.group.size == 1 or self.group._settings.backend == "xla":
+            return
+        needed = native.record_bytes(
+            top_k,
+            scalars is not None,
+            0 if scalars is None else scalars.dtype.itemsize,
+            [vector.shape[-1] * vector.dtype.itemsize for vector in vectors],
+        )
+        if needed > layout.lane_bytes:
+            raise ValueError(
+                f"{where}: one token takes {needed} bytes, but a lane of this group holds "
+                f"{layout.lane_bytes}: make the Group with at least "
+                f"buffer_bytes={layout.buffer_bytes_for(needed)}"
+            )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Routing:
+    """What `dispatch` decided. A pytree of plain arrays: the runtime keeps nothing for it.
+
+    The shapes are one rank's. On global arrays each field but `kept` has a leading axis of shards.
+
+    Attributes:
+      group_sizes: `[El]` int32. Rows per local expert, alignment included.
+      expert_index: `[C]` int32. Each row's local expert, or -1 in padding.
+      weights: `[C]` float32, or float64 for float64 tokens. Each row's routing weight, or zero in
+        padding. Differentiable.
+      demand: `[El]` int32. Rows asked of each local expert, before drops and alignment.
+      kept: Like `expert_ids`, bool. The slots that got a row.
+      status: `[]` int32. Zero, or 1 for an overflow, or 2 for an invalid expert id.
+    """
+
+    group_sizes: jax.Array
+    expert_index: jax.Array
+    weights: jax.Array
+    demand: jax.Array
+    kept: jax.Array
+    status: jax.Array
+
+    _ids: jax.Array = dataclasses.field(repr=False)
+    _arrivals: jax.Array = dataclasses.field(repr=False)
+    _source_starts: jax.Array = dataclasses.field(repr=False)
+    _scheme: Scheme = dataclasses.field(repr=False, metadata={"static": True})
+    # For each leading axis of the tokens, the mesh axes that shard it. None inside `shard_map`.
+    _token_axes: tuple[tuple[str, ...], ...] | None = dataclasses.field(
+        repr=False, metadata={"static": True}
+    )
+
+    @property
+    def _plan(self) -> Plan:
+        return Plan(self._ids, self._arrivals, self._source_starts, self.expert_index, self.status)
+
+
+def require_routing(where: str, routing: Any) -> Routing:
+    if not isinstance(routing, Routing):
+        raise TypeError(
+            f"{where}: routing must be the Routing that dispatch returned, "
+            f"got {type(routing).__name__}"
+        )
+    require_open(where, routing._scheme.group)
+    return routing

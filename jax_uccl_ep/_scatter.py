@@ -1,0 +1,134 @@
+"""`dispatch_like`, and the linear pair beneath it: `scatter` and its transpose `gather`.
+
+Both take a list of values. The first holds a scalar for each slot or row, and the others a vector
+for each token or row. Any of them may be None, which stands for zeros and is not sent.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jax_uccl_ep import _checks
+from jax_uccl_ep._placement import Placement, place_routing
+from jax_uccl_ep._primitive import (
+    array_type,
+    define_exchange,
+    nonzero,
+    or_zeros,
+    plan_axes,
+    split_plan,
+    vary,
+)
+from jax_uccl_ep._routing import PLAN_LEAVES, TOKENS_NAME, Plan, Routing, Scheme, require_routing
+
+Values = Sequence[jax.Array | None]
+
+
+def dispatch_like(other: Any, routing: Routing) -> Any:
+    """Sends another array, or pytree of them, the way that an earlier dispatch went.
+
+    It is the transpose of `combine(..., weighted=False)`.
+
+    Args:
+      other: `[..., H2]` arrays of any width, with the leading shape of that dispatch's `x`.
+      routing: What that dispatch returned.
+
+    Returns:
+      `[C, H2]` rows for each array, or `[S, C, H2]` on global arrays.
+    """
+    routing = require_routing("dispatch_like", routing)
+    placement = place_routing("dispatch_like", routing)
+    leaves, tree = _checks.token_leaves("dispatch_like: other", other, routing.kept.shape[:-1])
+    return tree.unflatten(_dispatch_like(placement, routing._scheme, routing._plan, leaves))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _dispatch_like(
+    placement: Placement, scheme: Scheme, plan: Plan, leaves: list[jax.Array]
+) -> list[jax.Array]:
+    def on_rank(plan: Plan, leaves: list[jax.Array]) -> list[jax.Array]:
+        scheme.require_fit("dispatch_like", plan.ids.shape[1], leaves)
+        _, *rows = move(scatter_p, scheme, plan, [None, *map(as_vectors, leaves)])
+        return checkpoint_name(rows, TOKENS_NAME)
+
+    widths = [placement.width_axes(leaf) for leaf in leaves]
+    return placement.run(
+        on_rank,
+        (plan, leaves),
+        in_specs=(placement.ranks(), [placement.tokens(leaves[0].ndim - 1, w) for w in widths]),
+        out_specs=[placement.ranks((), width) for width in widths],
+    )
+
+
+def as_vectors(leaf: jax.Array) -> jax.Array:
+    """Flattens the leading axes to T. FP8 values are carried as they are, without a gradient."""
+    flat = leaf.reshape(math.prod(leaf.shape[:-1]), leaf.shape[-1])
+    return flat if leaf.dtype in _checks.FLOATS else lax.stop_gradient(flat)
+
+
+def move(primitive: Primitive, scheme: Scheme, plan: Plan, values: Values) -> list[Any]:
+    """Applies `scatter_p` or `gather_p` to the values that are not None, in one trip."""
+    present = [vary(value, plan_axes(scheme, plan)) for value in values if value is not None]
+    if not present:
+        return list(values)
+    results = iter(primitive.bind(*plan, *present, scheme=scheme, scalars=values[0] is not None))
+    return [None if value is None else next(results) for value in values]
+
+
+def row_types(values: Sequence[ShapedArray], capacity: int, scalars: bool) -> list[ShapedArray]:
+    return [
+        array_type(value, (capacity,) if scalars and i == 0 else (capacity, value.shape[1]))
+        for i, value in enumerate(values)
+    ]
+
+
+def _scatter_types(*operands: ShapedArray, scheme: Scheme, scalars: bool) -> list[ShapedArray]:
+    plan, values = split_plan(operands)
+    return row_types(values, plan.expert_index.shape[0], scalars)
+
+
+def _gather_types(*operands: ShapedArray, scheme: Scheme, scalars: bool) -> list[ShapedArray]:
+    plan, values = split_plan(operands)
+    tokens, top_k = plan.ids.shape
+    return [array_type(v, (tokens, top_k if v.ndim == 1 else v.shape[1])) for v in values]
+
+
+scatter_p = define_exchange("scatter", _scatter_types)
+gather_p = define_exchange("gather", _gather_types)
+
+
+def _move_nonzero(
+    primitive: Primitive, scheme: Scheme, plan: Plan, values: Sequence[Any], scalars: bool
+) -> list[Any]:
+    absent = [] if scalars else [None]
+    return move(primitive, scheme, plan, absent + nonzero(values))[len(absent) :]
+
+
+def _jvp(
+    primitive: Primitive, primals: Any, tangents: Any, *, scheme: Scheme, scalars: bool
+) -> tuple[Any, Any]:
+    results = primitive.bind(*primals, scheme=scheme, scalars=scalars)
+    plan, _ = split_plan(primals)
+    moved = _move_nonzero(primitive, scheme, plan, tangents[PLAN_LEAVES:], scalars)
+    return results, or_zeros(moved, results)
+
+
+def _transpose(
+    opposite: Primitive, cotangents: Any, *operands: Any, scheme: Scheme, scalars: bool
+) -> list[Any]:
+    plan, values = split_plan(operands)
+    wanted = [c if ad.is_undefined_primal(v) else None for c, v in zip(cotangents, values, strict=True)]
+    return [None] * PLAN_LEAVES + _move_nonzero(opposite, scheme, plan, wanted, scalars)
+
+
+for _primitive, _opposite in ((scatter_p, gather_p), (gather_p, scatter_p)):
+    ad.primitive_jvps[_primitive] = functools.partial(_jvp, _primitive)
+    ad.primitive_transposes[_primitive] = functools.partial(_transpose, _opposite)

@@ -1,0 +1,48 @@
+"""Numbers the calls of each compiled program, so that ranks can tell them apart.
+
+A counter at trace or lowering time would repeat under an inner `jit`, `checkpoint` or an unrolled
+`scan`. So every call is lowered with one placeholder, and a compiler pass overwrites each copy that
+is left after scheduling. The replacement has the same length, so the serialised module stays valid.
+"""
+
+import functools
+import itertools
+import re
+
+from jax.extend import xla
+
+from jax_uccl_ep._extension import native
+
+PLACEHOLDER = "jax_uccl_ep.site".ljust(native.SITE_NAME_CHARS + native.SITE_NUMBER_CHARS, "?")
+
+
+def _module_name(module: bytes) -> bytes:
+    """Reads the first field of an HloModuleProto: a tag, a varint length and the name."""
+    header = re.match(rb"\x0a([\x80-\xff]*[\x00-\x7f])", module)
+    if header is None:
+        return b"a program"
+    length = sum((byte & 0x7F) << 7 * i for i, byte in enumerate(header[1]))
+    return re.sub(rb"[^\w<>-]", b"_", module[header.end() : header.end() + length])
+
+
+def number_sites(module: bytes) -> bytes | None:
+    if PLACEHOLDER.encode() not in module:
+        return None
+    name = _module_name(module)[: native.SITE_NAME_CHARS].ljust(native.SITE_NAME_CHARS, b".")
+    numbers = itertools.count()
+    return re.sub(
+        re.escape(PLACEHOLDER.encode()),
+        lambda _: b"%s%0*d" % (name, native.SITE_NUMBER_CHARS, next(numbers)),
+        module,
+    )
+
+
+@functools.cache
+def register_pass() -> None:
+    """Not done at import, because it may start JAX's backends."""
+    xla.register_hlo_module_transformation(
+        number_sites,
+        name="jax_uccl_ep_number_sites",
+        stage=xla.PipelineStage.POST_SCHEDULER,
+        platforms="cpu",
+    )

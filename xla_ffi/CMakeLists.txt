@@ -1,0 +1,45 @@
+# The CPU kernels and the runtime around them. Neither knows of XLA or Python.
+add_library(uccl_ep_rows STATIC cpu/processor.cc cpu/rows_portable.cc)
+target_link_libraries(uccl_ep_rows PUBLIC uccl_ep_settings)
+# Every fused multiply-add is spelled out, so that all variants round alike.
+target_compile_options(uccl_ep_rows PRIVATE -ffp-contract=off -Wno-psabi)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(uccl_ep_rows PRIVATE cpu/rows_avx2.cc cpu/rows_avx512.cc)
+  set_source_files_properties(cpu/rows_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  # GCC 12's own AVX-512 header trips its warnings about uninitialised values.
+  set_source_files_properties(cpu/rows_avx512.cc PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mfma;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+endif()
+
+add_library(uccl_ep_runtime STATIC
+  cpu/dispatch.cc cpu/engine.cc cpu/exchange.cc cpu/gather.cc cpu/plan.cc cpu/scatter.cc
+  cpu/sequencer.cc group.cc spare_threads.cc)
+target_link_libraries(uccl_ep_runtime PUBLIC uccl_ep_proxy uccl_ep_rows)
+
+if(UCCL_EP_TESTS)
+  add_subdirectory(tests)
+endif()
+
+if(NOT UCCL_EP_PYTHON)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# Finds a package's folder without importing it: the build has jaxlib but not jax.
+function(find_python_package name variable)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+
+find_python_package(jaxlib JAXLIB_FOLDER)
+find_python_package(nanobind NANOBIND_FOLDER)
+find_package(nanobind CONFIG REQUIRED PATHS ${NANOBIND_FOLDER}/cmake NO_DEFAULT_PATH)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE handlers.cc module.cc probes.cc)
+target_include_directories(_native SYSTEM PRIVATE ${JAXLIB_FOLDER}/include)
+target_link_libraries(_native PRIVATE uccl_ep_runtime)
+install(TARGETS _native LIBRARY DESTINATION jax_uccl_ep)

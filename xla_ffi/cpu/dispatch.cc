@@ -1,0 +1,197 @@
+// The routing kernel.
+//
+// Each header carries its sender's count for every expert. From that matrix each rank derives every
+// row position, drop and error by itself, so all ranks agree without a second trip. Senders do not
+// wait for it: each slot travels with its ordinal, and receivers discard the slots that are dropped.
+#include "xla_ffi/cpu/dispatch.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace uccl_ep::cpu {
+namespace {
+
+// Where the working arrays lie in XLA's scratch buffer, in words. The headers come first.
+struct Scratch {
+  uint64_t ordinals;    // [T, K]
+  uint64_t kept;        // [E]: the rows that each expert keeps, from all ranks.
+  uint64_t earlier;     // [E]: the slots for each expert on ranks before this one.
+  uint64_t first_rows;  // [R, El]: the row of a source's first slot for each local expert.
+  uint64_t end_rows;    // [El]: just past each local expert's last row.
+  uint64_t words;
+
+  Scratch(const WindowLayout& layout, uint64_t slots, uint32_t experts)
+      : ordinals(layout.ranks * HeaderLayout{layout.lanes, experts}.words()),
+        kept(ordinals + slots),
+        earlier(kept + experts),
+        first_rows(earlier + experts),
+        end_rows(first_rows + experts),
+        words(end_rows + experts / layout.ranks) {}
+};
+
+class Dispatch final : public ScatterBase {
+ public:
+  Dispatch(const Turn& turn, const Shape& shape, DispatchData routing, ScatterData data,
+           const Scratch& scratch)
+      : ScatterBase(turn, shape, std::move(data), routing.ids, {routing.scratch, scratch.ordinals}),
+        routing_(std::move(routing)),
+        local_experts_(shape.experts / ranks_),
+        first_expert_(rank_ * local_experts_),
+        ordinals_(routing_.scratch + scratch.ordinals),
+        kept_(routing_.scratch + scratch.kept),
+        earlier_(routing_.scratch + scratch.earlier),
+        first_rows_(routing_.scratch + scratch.first_rows),
+        end_rows_(routing_.scratch + scratch.end_rows) {
+    count_slots();
+    announce();
+  }
+
+ private:
+  int32_t* counts(uint32_t rank) { return header(rank) + header_layout_.counts(); }
+
+  void count_slots() {
+    int32_t* const mine = header(rank_);
+    for (int32_t slot = 0; slot < shape_.slots(); ++slot) {
+      int32_t id = routing_.requested_ids[slot];
+      if (id < -1 || id >= shape_.experts) {
+        if (mine[HeaderLayout::kBadToken] < 0) {
+          mine[HeaderLayout::kBadToken] = slot / shape_.top_k;
+          mine[HeaderLayout::kBadId] = id;
+        }
+        id = -1;
+      }
+      routing_.ids[slot] = id;
+      ordinals_[slot] = id < 0 ? 0 : counts(rank_)[id]++;
+    }
+  }
+
+  void annotate(std::byte* record, int32_t token) override {
+    const size_t first = token * shape_.top_k, bytes = shape_.top_k * sizeof(int32_t);
+    std::memcpy(record + RecordLayout::kIds, routing_.ids + first, bytes);
+    std::memcpy(record + record_.ordinals, ordinals_ + first, bytes);
+  }
+
+  void on_headers() override {
+    sum_counts();
+    RoutingFault fault = apply_capacity();
+    for (uint32_t rank = ranks_; rank-- > 0;) {
+      const int32_t token = header(rank)[HeaderLayout::kBadToken];
+      if (token < 0) continue;
+      fault = {kBadExpertId, static_cast<int32_t>(rank), header(rank)[HeaderLayout::kBadId],
+               shape_.experts, token};
+    }
+    *routing_.status = fault.status;
+    if (fault.status != kRoutingOk) routing_.on_fault(fault);
+    assign_rows();
+  }
+
+  void sum_counts() {
+    std::fill_n(kept_, shape_.experts, 0);
+    for (uint32_t rank = 0; rank < ranks_; ++rank) {
+      if (rank == rank_) std::copy_n(kept_, shape_.experts, earlier_);
+      const std::span<const int32_t> theirs(counts(rank), shape_.experts);
+      if (std::ranges::any_of(theirs, [&](int32_t n) { return n < 0 || n > shape_.slots(); })) {
+        throw Error("rank ", rank, " sent a bad header");
+      }
+      for (int32_t e = 0; e < shape_.experts; ++e) kept_[e] += theirs[e];
+    }
+    std::copy_n(kept_ + first_expert_, local_experts_, routing_.demand);
+  }
+
+  // Trims every rank's experts to fit. If that is an error, returns the worst overflow.
+  RoutingFault apply_capacity() {
+    RoutingFault fault;
+    for (uint32_t rank = 0; rank < ranks_; ++rank) {
+      int32_t* demand = kept_ + rank * local_experts_;
+      const auto needed =
+          static_cast<int64_t>(rows_taken(demand, local_experts_, INT32_MAX, shape_.align));
+      if (needed <= shape_.capacity) continue;
+      trim_to_capacity(demand, local_experts_, shape_.capacity, shape_.align);
+      if (!routing_.drop && needed > fault.found) {
+        fault = {kOverflow, static_cast<int32_t>(rank), needed, shape_.capacity};
+      }
+    }
+    return fault;
+  }
+
+  void assign_rows() {
+    int32_t* const starts = routing_.source_starts;
+    std::fill_n(starts, ranks_ + 1, 0);
+    std::fill_n(routing_.expert_index, shape_.capacity, -1);
+    for (int32_t e = 0, base = 0; e < local_experts_; base += routing_.group_sizes[e++]) {
+      const int32_t kept = kept_[first_expert_ + e];
+      routing_.group_sizes[e] = static_cast<int32_t>(round_up(kept, shape_.align));
+      std::fill_n(routing_.expert_index + base, kept, e);
+      end_rows_[e] = base + kept;
+      for (int32_t source = 0, row = base; source < static_cast<int32_t>(ranks_); ++source) {
+        const int32_t rows = std::min(counts(source)[first_expert_ + e], end_rows_[e] - row);
+        first_rows_[source * local_experts_ + e] = row;
+        starts[source + 1] += rows;
+        row += rows;
+      }
+    }
+    for (uint32_t source = 0; source < ranks_; ++source) starts[source + 1] += starts[source];
+    next_arrivals_.assign(starts, starts + ranks_);
+  }
+
+  void place(const Source& source) override {
+    const int32_t first_slot = source.token * shape_.top_k;
+    const auto field = [&](size_t offset, const int32_t* own) {
+      return source.record ? reinterpret_cast<const int32_t*>(source.record + offset)
+                           : own + first_slot;
+    };
+    const int32_t* ids = field(RecordLayout::kIds, routing_.ids);
+    const int32_t* ordinals = field(record_.ordinals, ordinals_);
+    for (int32_t k = 0; k < shape_.top_k; ++k) {
+      const int64_t e = int64_t{ids[k]} - first_expert_;
+      if (e < 0 || e >= local_experts_) continue;
+      const int64_t row =
+          int64_t{first_rows_[source.rank * local_experts_ + e]} + static_cast<uint32_t>(ordinals[k]);
+      if (row >= end_rows_[e]) continue;
+      int32_t& next = next_arrivals_[source.rank];
+      if (next == routing_.source_starts[source.rank + 1]) miscounted(source.rank);
+      routing_.arrivals[next++] = {first_slot + k, static_cast<int32_t>(row)};
+      write_row(source, k, static_cast<int32_t>(row));
+    }
+  }
+
+  void finish() override {
+    const int32_t* const starts = routing_.source_starts;
+    for (uint32_t source = 0; source < ranks_; ++source) {
+      if (next_arrivals_[source] != starts[source + 1]) miscounted(source);
+      if (header_layout_.lanes == 1 || source == rank_) continue;  // These came in order.
+      std::ranges::sort(routing_.arrivals + starts[source], routing_.arrivals + starts[source + 1],
+                        {}, &Arrival::slot);
+    }
+    std::fill(routing_.arrivals + starts[ranks_], routing_.arrivals + shape_.capacity,
+              Arrival{-1, -1});
+    for (int32_t slot = 0; slot < shape_.slots(); ++slot) {
+      int32_t& id = routing_.ids[slot];
+      if (id >= 0 && earlier_[id] + ordinals_[slot] >= kept_[id]) id = -1;
+    }
+    pad(routing_.expert_index);
+  }
+
+  [[noreturn]] static void miscounted(uint32_t rank) {
+    throw Error("the records of rank ", rank, " do not match its header");
+  }
+
+  DispatchData routing_;
+  const int32_t local_experts_, first_expert_;
+  int32_t *const ordinals_, *const kept_, *const earlier_, *const first_rows_, *const end_rows_;
+  std::vector<int32_t> next_arrivals_;  // For each source.
+};
+
+}  // namespace
+
+uint64_t dispatch_scratch_words(const WindowLayout& layout, uint64_t slots, uint32_t experts) {
+  return Scratch(layout, slots, experts).words;
+}
+
+std::unique_ptr<Exchange> make_dispatch(const Turn& turn, const Shape& shape, DispatchData routing,
+                                        ScatterData data) {
+  return std::make_unique<Dispatch>(turn, shape, std::move(routing), std::move(data),
+                                    Scratch(turn.rings.layout(), shape.slots(), shape.experts));
+}
+
+}  // namespace uccl_ep::cpu

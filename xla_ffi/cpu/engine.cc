@@ -1,0 +1,226 @@
+// The engine's loop, its deadlines, and the farewell that every rank sends as it leaves.
+#include "xla_ffi/cpu/engine.h"
+
+#include <cfenv>
+#include <cstring>
+
+#include "xla_ffi/cpu/processor.h"
+
+namespace uccl_ep::cpu {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kLookInterval = 200ms;  // How soon an ended process or a deadline is noticed.
+constexpr auto kFailureLinger = 1s;
+
+// Only the leader knows who is late, so the others leave it this long to speak first.
+constexpr auto kLeaderGrace = 2s;
+
+struct Farewell {
+  uint64_t calls_finished;
+  char error[WindowLayout::kFarewellBytes - 8];  // Empty if the rank simply closed its group.
+};
+static_assert(sizeof(Farewell) == WindowLayout::kFarewellBytes);
+
+std::string list_ranks(const std::vector<uint32_t>& ranks) {
+  constexpr size_t kMost = 16;
+  std::string text;
+  for (size_t i = 0; i < std::min(ranks.size(), kMost); ++i) {
+    text += concat(i > 0 ? ", " : "", "rank ", ranks[i]);
+  }
+  return ranks.size() > kMost ? concat(text, " and ", ranks.size() - kMost, " more") : text;
+}
+
+}  // namespace
+
+Engine::Engine(Endpoint& endpoint, const WindowLayout& layout,
+               std::function<void(const std::string&)> on_failure)
+    : endpoint_(endpoint),
+      doorbell_(endpoint.window()->doorbell()),
+      on_failure_(std::move(on_failure)),
+      rings_(endpoint, layout),
+      sequencer_(rings_),
+      thread_([this] {
+        name_thread("ep-engine");
+        std::fesetenv(FE_DFL_ENV);  // The creator may flush subnormals to zero.
+        try {
+          run();
+        } catch (const std::exception& error) {
+          if (!is_ending_.load(std::memory_order_relaxed)) on_failure_(error.what());
+          fail(error.what());
+        }
+        wind_up();
+      }) {}
+
+Engine::~Engine() {
+  close(0s);
+  join();
+}
+
+void Engine::submit(Call call) {
+  std::unique_lock lock(mutex_);
+  if (ending_) {
+    lock.unlock();
+    return call.complete(ending_->error);
+  }
+  inbox_.push_back(std::move(call));
+  has_mail_.store(true, std::memory_order_relaxed);  // The mutex and the doorbell order these.
+  lock.unlock();
+  doorbell_.ring();
+}
+
+void Engine::fail(const std::string& error) { end({error, true, kFailureLinger}); }
+
+void Engine::close(Duration linger) { end({"the group was closed", false, linger}); }
+
+void Engine::join() {
+  if (thread_.joinable()) thread_.join();
+}
+
+void Engine::end(Ending ending) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (ending_) return;
+    ending_ = std::move(ending);
+    endpoint_.wait_no_later_than(after(ending_->linger));
+  }
+  is_ending_.store(true, std::memory_order_relaxed);
+  doorbell_.ring();
+}
+
+void Engine::run() {
+  Backoff backoff;
+  bool armed = false;
+  while (!is_ending_.load(std::memory_order_relaxed)) {
+    if (step()) {
+      if (std::exchange(armed, false)) doorbell_.disarm();
+      backoff.reset();
+    } else if (backoff.pause()) {
+      continue;
+    } else if (!std::exchange(armed, true)) {
+      doorbell_.arm();
+    } else {
+      watch_peers();
+      watch_deadline();
+      doorbell_.sleep(kLookInterval);
+      armed = false;
+    }
+  }
+}
+
+bool Engine::step() {
+  bool progress = admit();
+  progress |= sequencer_.poll();
+  if (!exchange_) {
+    const std::optional<Site> site = sequencer_.take_grant();
+    if (!site) return progress;
+    running_ = calls_.find(*site);
+    if (running_ == calls_.end()) throw Error("rank 0 granted a call that was never posted");
+    const std::string description = concat(running_->second.description, " at ", site->describe());
+    exchange_ = running_->second.make({rings_, calls(), description});
+    exchange_->start();
+  } else if (!exchange_->advance()) {
+    return progress;
+  }
+  last_progress_ = Clock::now();
+  if (exchange_->done()) {
+    exchange_.reset();
+    finished_.fetch_add(1, std::memory_order_relaxed);
+    calls_.extract(running_).mapped().complete("");
+  }
+  return true;
+}
+
+bool Engine::admit() {
+  if (!has_mail_.load(std::memory_order_relaxed)) return false;
+  if (calls_.empty()) last_progress_ = Clock::now();
+  std::vector<Site> sites;
+  {
+    const std::lock_guard lock(mutex_);
+    has_mail_.store(false, std::memory_order_relaxed);
+    for (Call& call : inbox_) {
+      sites.push_back(call.site);
+      calls_.emplace(sites.back(), std::move(call));
+    }
+    inbox_.clear();
+  }
+  for (const Site& site : sites) sequencer_.post(site);
+  return true;
+}
+
+void Engine::watch_peers() {
+  if (Clock::now() >= next_look_) {
+    endpoint_.look_for_lost_processes();
+    next_look_ = after(kLookInterval / 2);
+  }
+  // A peer hangs up only after its farewell has landed. So read the losses first.
+  const auto losses = endpoint_.losses().causes();
+  for (uint32_t peer : rings_.peers()) {
+    RingReader& in = rings_.at(peer, rings_.layout().farewell().index).in;
+    const std::byte* message = departed_.contains(peer) ? nullptr : in.peek(sizeof(Farewell));
+    if (message == nullptr) continue;
+    Farewell farewell;
+    std::memcpy(&farewell, message, sizeof(farewell));
+    farewell.error[sizeof(farewell.error) - 1] = 0;
+    if (farewell.error[0] != 0) throw Error(farewell.error);
+    departed_[peer] = farewell.calls_finished;
+  }
+  for (const auto& [peer, cause] : losses) {
+    if (!departed_.contains(peer)) throw Error("lost rank ", peer, ": ", cause);
+  }
+  for (const auto& [peer, finished] : departed_) {
+    if (calls() + calls_.size() <= finished) continue;
+    throw Error("rank ", peer, " closed its group or exited after ", finished,
+                " calls, but rank ", rings_.rank(), " has made more");
+  }
+}
+
+void Engine::watch_deadline() {
+  const Duration timeout = endpoint_.options().timeout, idle = Clock::now() - last_progress_;
+  const auto time_out = [&](const std::vector<uint32_t>& ranks, const std::string& what) {
+    throw Error("timed out after ", std::chrono::duration<double>(timeout).count(),
+                " s waiting for ", list_ranks(ranks), " ", what);
+  };
+  if (idle < timeout) return;
+  if (exchange_) {
+    time_out(exchange_->awaited(),
+             concat("in ", running_->second.description, " at ", running_->first.describe()));
+  } else if (const auto unready = sequencer_.longest_unready()) {
+    if (Clock::now() - unready->since < timeout) return;
+    time_out(unready->missing, concat("to reach ", unready->site.describe()));
+  } else if (!calls_.empty() && idle >= timeout + kLeaderGrace) {
+    time_out({Sequencer::kLeader}, concat("to reach ", calls_.begin()->first.describe()));
+  }
+}
+
+void Engine::wind_up() {
+  std::vector<Call> unposted;
+  {
+    const std::lock_guard lock(mutex_);
+    unposted.swap(inbox_);
+  }
+  exchange_.reset();
+  row_kernels().fence();  // No streamed store may land after XLA has taken its buffers back.
+  for (auto& [site, call] : calls_) call.complete(ending_->error);
+  for (Call& call : unposted) call.complete(ending_->error);
+  calls_.clear();
+
+  Farewell farewell{calls(), {}};
+  if (ending_->failed) ending_->error.copy(farewell.error, sizeof(farewell.error) - 1);
+  const Deadline deadline = after(ending_->linger);
+  for (uint32_t peer : rings_.peers()) {
+    RingWriter& out = rings_.at(peer, rings_.layout().farewell().index).out;
+    try {
+      if (std::byte* message = out.reserve(sizeof(farewell))) {
+        std::memcpy(message, &farewell, sizeof(farewell));
+        out.commit(sizeof(farewell));
+      }
+    } catch (const Error&) {
+      // The proxy is stuck. This peer will see the connection close instead.
+    }
+  }
+  endpoint_.close(deadline);
+}
+
+}  // namespace uccl_ep::cpu

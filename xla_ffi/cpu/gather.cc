@@ -1,0 +1,186 @@
+// The gather kernel.
+//
+// The merge takes tokens in ascending order, and each sender produces them in that order for each
+// destination separately. So the record that a merge awaits is either in its ring or the very next
+// one that its sender will write there: rings of one record do not deadlock.
+#include "xla_ffi/cpu/gather.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "xla_ffi/cpu/processor.h"
+
+namespace uccl_ep::cpu {
+namespace {
+
+class Gather final : public Exchange {
+ public:
+  Gather(const Turn& turn, const Shape& shape, const Plan& plan, GatherData data)
+      : Exchange(turn, shape, RecordLayout(shape.top_k, false, data.scalars.bytes)),
+        plan_(plan),
+        data_(std::move(data)),
+        destinations_(plan.ids, shape, ranks_),
+        partials_(ranks_) {
+    plan.validate(shape, ranks_);
+    for (const GatherData::Sum& sum : data_.sums) {
+      offsets_.push_back(record_.add_vector(sum.type.bytes));
+      stores_.push_back(prepare_output(sum.out, shape.tokens * sum.type.bytes));
+    }
+    own_record_.resize(record_.bytes / kUnit);
+    for (uint32_t rank = 0; rank < ranks_; ++rank) unsent_.push_back(plan.from(rank));
+    for (uint32_t peer : rings_.peers()) {
+      int32_t previous = -1;
+      for (const Arrival& arrival : unsent_[peer]) {
+        const int32_t token = arrival.slot / shape.top_k;
+        if (std::exchange(previous, token) != token) will_send(peer, token);
+      }
+    }
+  }
+
+ private:
+  struct alignas(kUnit) Unit {
+    std::byte bytes[kUnit];
+  };
+
+  // The next token that goes back to `rank`, or -1.
+  int32_t next_for(uint32_t rank) const {
+    return unsent_[rank].empty() ? -1 : unsent_[rank].front().slot / shape_.top_k;
+  }
+
+  bool send() override {
+    bool progress = false;
+    for (uint32_t peer : rings_.peers()) {
+      for (size_t sent = 0; sent < kBatchBytes && !unsent_[peer].empty(); sent += record_.bytes) {
+        const int32_t token = next_for(peer);
+        std::byte* record = reserve(peer, token);
+        if (record == nullptr) break;
+        sum_rows(record, peer, token);
+        commit(peer, token);
+        progress = true;
+      }
+    }
+    return progress;
+  }
+
+  // Makes the record for the next token of `rank`.
+  void sum_rows(std::byte* record, uint32_t rank, int32_t token) {
+    const auto arrivals = arrivals_of(unsent_[rank], token, shape_.top_k);
+    unsent_[rank] = unsent_[rank].subspan(arrivals.size());
+    if (const size_t bytes = data_.scalars.bytes) {
+      for (const auto& [slot, row] : arrivals) {
+        std::memcpy(record + record_.scalars + slot % shape_.top_k * bytes,
+                    data_.scalars.in + row * bytes, bytes);
+      }
+    }
+    for (size_t s = 0; s < data_.sums.size(); ++s) {
+      const auto& [operands, out, type] = data_.sums[s];
+      terms_.clear();
+      for (const Arrival& arrival : arrivals) {
+        for (const auto& [rows, weights] : operands) {
+          terms_.push_back({rows + arrival.row * type.bytes,
+                            weights ? weights + arrival.row * scalar_bytes(type.element) : nullptr});
+        }
+      }
+      arithmetic(type.element)
+          .sum(record + offsets_[s], terms_.data(), terms_.size(), type.bytes, Store::kCached);
+    }
+  }
+
+  bool receive() override {
+    const int32_t first = next_;
+    for (size_t merged = 0; merged < kBatchBytes && next_ < shape_.tokens; merged += record_.bytes) {
+      const auto ranks = destinations_.of(next_);
+      if (!collect(ranks)) break;
+      merge(ranks);
+      for (uint32_t rank : ranks) {
+        if (rank != rank_) release(rank, next_);
+      }
+      ++next_;
+    }
+    if (next_ == shape_.tokens) refuse_leftovers();
+    return next_ != first;
+  }
+
+  // Finds each rank's partial sum of the next token. Returns false if one has yet to arrive.
+  bool collect(std::span<const uint32_t> ranks) {
+    for (uint32_t rank : ranks) {
+      if (rank == rank_) continue;
+      if (!expects(rank, next_)) routings_differ(rank);
+      partials_[rank] = peek(rank, next_);
+      if (partials_[rank] == nullptr) return false;
+      if (token_of(partials_[rank]) != next_) routings_differ(rank);
+    }
+    if (std::ranges::binary_search(ranks, rank_)) {
+      if (next_for(rank_) != next_) routings_differ(rank_);
+      // Rounded as if it travelled, so that a result does not depend on where its token lives.
+      auto* record = reinterpret_cast<std::byte*>(own_record_.data());
+      sum_rows(record, rank_, next_);
+      partials_[rank_] = record;
+    }
+    return true;
+  }
+
+  void merge(std::span<const uint32_t> ranks) {
+    if (const size_t bytes = data_.scalars.bytes) {
+      for (int32_t k = 0, slot = next_ * shape_.top_k; k < shape_.top_k; ++k, ++slot) {
+        std::byte* out = data_.scalars.out + slot * bytes;
+        if (const int32_t id = plan_.ids[slot]; id >= 0) {
+          std::memcpy(out, partials_[destinations_.rank_of(id)] + record_.scalars + k * bytes, bytes);
+        } else {
+          std::memset(out, 0, bytes);
+        }
+      }
+    }
+    for (size_t s = 0; s < data_.sums.size(); ++s) {
+      const auto& [operands, out, type] = data_.sums[s];
+      if (ranks.empty()) {
+        std::fill_n(out + next_ * type.bytes, type.bytes, std::byte{0});
+        continue;
+      }
+      terms_.clear();
+      for (uint32_t rank : ranks) terms_.push_back({partials_[rank] + offsets_[s], nullptr});
+      arithmetic(type.element)
+          .sum(out + next_ * type.bytes, terms_.data(), terms_.size(), type.bytes, stores_[s]);
+    }
+  }
+
+  void refuse_leftovers() {
+    if (!unsent_[rank_].empty()) routings_differ(rank_);
+    for (uint32_t peer : rings_.peers()) {
+      for (uint32_t lane = 0; lane < header_layout_.lanes; ++lane) {
+        if (expects(peer, lane)) routings_differ(peer);
+      }
+    }
+  }
+
+  bool local_work_done() const override { return next_ == shape_.tokens; }
+
+  void finish() override {
+    if (*plan_.status == kRoutingOk) return;
+    row_kernels().fence();
+    std::fill_n(data_.scalars.out, shape_.slots() * data_.scalars.bytes, kNanByte);
+    for (const GatherData::Sum& sum : data_.sums) {
+      std::fill_n(sum.out, shape_.tokens * sum.type.bytes, kNanByte);
+    }
+  }
+
+  Plan plan_;
+  GatherData data_;
+  std::vector<size_t> offsets_;  // Of each sum in a record.
+  std::vector<Store> stores_;
+  Destinations destinations_;
+  std::vector<std::span<const Arrival>> unsent_;  // For each source.
+  std::vector<const std::byte*> partials_;        // For each rank, its record of token `next_`.
+  std::vector<Unit> own_record_;
+  std::vector<Term> terms_;
+  int32_t next_ = 0;  // The token to merge next.
+};
+
+}  // namespace
+
+std::unique_ptr<Exchange> make_gather(const Turn& turn, const Shape& shape, const Plan& plan,
+                                      GatherData data) {
+  return std::make_unique<Gather>(turn, shape, plan, std::move(data));
+}
+
+}  // namespace uccl_ep::cpu

@@ -1,0 +1,49 @@
+// Checks on a routing, and look-ups in it.
+#include "xla_ffi/cpu/plan.h"
+
+#include <algorithm>
+
+#include "proxy/error.h"
+
+namespace uccl_ep::cpu {
+
+void Plan::validate(const Shape& shape, uint32_t ranks) const {
+  const auto require = [](bool holds, const char* what) {
+    if (!holds) throw Error("the Routing is damaged: its ", what, " are not as dispatch left them");
+  };
+  require(std::all_of(ids, ids + shape.slots(),
+                      [&](int32_t id) { return id >= -1 && id < shape.experts; }),
+          "expert ids");
+  require(source_starts[0] == 0 && std::is_sorted(source_starts, source_starts + ranks + 1) &&
+              source_starts[ranks] <= shape.capacity,
+          "row counts");
+  for (uint32_t source = 0; source < ranks; ++source) {
+    int32_t previous = -1;
+    for (const Arrival& arrival : from(source)) {
+      require(arrival.slot > previous && arrival.slot < shape.slots(), "slots");
+      require(arrival.row >= 0 && arrival.row < shape.capacity && expert_index[arrival.row] >= 0,
+              "rows");
+      previous = arrival.slot;
+    }
+  }
+}
+
+std::span<const Arrival> arrivals_of(std::span<const Arrival> arrivals, int32_t token,
+                                     int32_t top_k) {
+  size_t count = 0;
+  while (count < arrivals.size() && arrivals[count].slot / top_k == token) ++count;
+  return arrivals.first(count);
+}
+
+std::span<const uint32_t> Destinations::of(int32_t token) {
+  ranks_.clear();
+  for (int32_t id : std::span(ids_ + token * top_k_, top_k_)) {
+    if (id < 0) continue;
+    const uint32_t rank = rank_of(id);
+    const auto place = std::ranges::lower_bound(ranks_, rank);
+    if (place == ranks_.end() || *place != rank) ranks_.insert(place, rank);
+  }
+  return ranks_;
+}
+
+}  // namespace uccl_ep::cpu

@@ -1,0 +1,71 @@
+// Run-time selection of kernels, and the handling of large outputs.
+#include "xla_ffi/cpu/processor.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+#include "proxy/error.h"
+#include "xla_ffi/layout.h"
+
+namespace uccl_ep::cpu {
+namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kStreamFromBytes = 4 << 20;
+
+const RowKernels& choose_row_kernels() {
+  const char* wanted = std::getenv("JAX_UCCL_EP_CPU_KERNELS");
+  std::string names;
+  for (const RowKernels* kernels : supported_row_kernels()) {
+    if (wanted == nullptr || *wanted == 0 || std::strcmp(wanted, kernels->name) == 0) return *kernels;
+    names += concat(names.empty() ? "" : ", ", kernels->name);
+  }
+  throw Error("JAX_UCCL_EP_CPU_KERNELS is '", wanted, "', but this processor runs only: ", names);
+}
+
+}  // namespace
+
+std::vector<const RowKernels*> supported_row_kernels() {
+  std::vector<const RowKernels*> result;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f")) result.push_back(&kAvx512Kernels);
+    result.push_back(&kAvx2Kernels);
+  }
+#endif
+  result.push_back(&kPortableKernels);
+  return result;
+}
+
+const RowKernels& row_kernels() {
+  static const RowKernels& chosen = choose_row_kernels();
+  return chosen;
+}
+
+// XLA allocates each large output afresh, and faulting it in by small pages takes longer than
+// filling it. The advice is only a hint, so its failure does not matter.
+Store prepare_output(std::byte* data, size_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = round_up(address, kHugePage), end = round_down(address + bytes, kHugePage);
+  if (begin < end) madvise(data + (begin - address), end - begin, MADV_HUGEPAGE);
+  return bytes >= kStreamFromBytes ? Store::kStream : Store::kCached;
+}
+
+// A fresh page is zero already. Reading it maps the kernel's shared zero page, which costs neither
+// memory nor the clearing of a new one; reading a used page stops at its first line.
+void clear(std::byte* data, size_t bytes, Store store) {
+  static constexpr std::byte kZeros[4096] = {};
+  for (size_t at = 0; at < bytes; at += sizeof(kZeros)) {
+    if (std::memcmp(data + at, kZeros, std::min(sizeof(kZeros), bytes - at)) == 0) continue;
+    const size_t count = std::min(kHugePage, bytes - at);
+    row_kernels().zero(data + at, count, store);
+    at += round_up(count, sizeof(kZeros)) - sizeof(kZeros);
+  }
+}
+
+}  // namespace uccl_ep::cpu

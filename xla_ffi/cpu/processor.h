@@ -1,0 +1,29 @@
+// Choices that depend on the machine: which row kernels to run, and how to write an output.
+#pragma once
+
+#include <vector>
+
+#include "xla_ffi/cpu/rows.h"
+
+namespace uccl_ep::cpu {
+
+// The variants that this processor can run, fastest first.
+std::vector<const RowKernels*> supported_row_kernels();
+
+// The fastest, or the one that the environment variable JAX_UCCL_EP_CPU_KERNELS names.
+const RowKernels& row_kernels();
+
+// Readies an output that is about to be written, and says how to write it.
+Store prepare_output(std::byte* data, size_t bytes);
+
+// Zeroes a long run of an output.
+void clear(std::byte* data, size_t bytes, Store store);
+
+inline const RowKernels::Arithmetic& arithmetic(Element element) {
+  return row_kernels().arithmetic[static_cast<int>(element)];
+}
+
+// The size of a weight or a dot product that goes with rows of this type.
+constexpr size_t scalar_bytes(Element element) { return element == Element::kF64 ? 8 : 4; }
+
+}  // namespace uccl_ep::cpu

@@ -1,0 +1,190 @@
+// The scatter kernel. A receiver drains every lane whatever its own sending is blocked on, so
+// bounded rings cannot deadlock it.
+#include "xla_ffi/cpu/scatter.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "xla_ffi/cpu/processor.h"
+
+namespace uccl_ep::cpu {
+
+using Output = ScatterData::Output;
+
+ScatterBase::ScatterBase(const Turn& turn, const Shape& shape, ScatterData data, const int32_t* ids,
+                         std::span<int32_t> headers)
+    : Exchange(turn, shape, RecordLayout(shape.top_k, !headers.empty(), data.scalars.bytes),
+               headers.empty() ? 0 : shape.experts, headers),
+      data_(std::move(data)),
+      destinations_(ids, shape, ranks_),
+      last_tokens_(ranks_ * header_layout_.lanes, -1) {
+  for (const auto& vector : data_.vectors) offsets_.push_back(record_.add_vector(vector.type.bytes));
+  for (const Output& output : data_.outputs) {
+    stores_.push_back(prepare_output(output.out, shape.capacity * out_bytes(output)));
+  }
+}
+
+size_t ScatterBase::out_bytes(const Output& output) const {
+  const RowType& type = data_.vectors[output.vector].type;
+  return output.kind == Output::kDot ? scalar_bytes(type.element) : type.bytes;
+}
+
+void ScatterBase::announce() {
+  for (int32_t token = 0; token < shape_.tokens; ++token) {
+    for (uint32_t rank : destinations_.of(token)) {
+      if (rank != rank_) will_send(rank, token);
+    }
+  }
+}
+
+bool ScatterBase::send() {
+  size_t sent = 0;
+  for (; next_to_send_ < shape_.tokens && sent < kBatchBytes; ++next_to_send_) {
+    const auto ranks = destinations_.of(next_to_send_);
+    for (; destinations_served_ < ranks.size(); ++destinations_served_) {
+      const uint32_t peer = ranks[destinations_served_];
+      if (peer == rank_) continue;
+      std::byte* record = reserve(peer, next_to_send_);
+      if (record == nullptr) return sent > 0;
+      pack(record, next_to_send_);
+      commit(peer, next_to_send_);
+      sent += record_.bytes;
+    }
+    destinations_served_ = 0;
+  }
+  return sent > 0;
+}
+
+void ScatterBase::pack(std::byte* record, int32_t token) {
+  annotate(record, token);
+  if (const size_t bytes = shape_.top_k * data_.scalars.bytes) {
+    std::memcpy(record + record_.scalars, data_.scalars.in + token * bytes, bytes);
+  }
+  for (size_t v = 0; v < data_.vectors.size(); ++v) {
+    const auto& [tokens, type] = data_.vectors[v];
+    std::copy_n(tokens + token * type.bytes, type.bytes, record + offsets_[v]);
+  }
+}
+
+bool ScatterBase::receive() {
+  bool progress = false;
+  const auto lanes = static_cast<int32_t>(header_layout_.lanes);
+  for (uint32_t peer : rings_.peers()) {
+    for (int32_t lane = 0; lane < lanes; ++lane) {
+      for (size_t taken = 0; taken < kBatchBytes && expects(peer, lane); taken += record_.bytes) {
+        const std::byte* record = peek(peer, lane);
+        if (record == nullptr) break;
+        const int32_t token = token_of(record);
+        const int32_t last = std::exchange(last_tokens_[peer * lanes + lane], token);
+        if (token <= last || token >= shape_.tokens || token % lanes != lane) {
+          throw Error("rank ", peer, " sent token ", token, " out of order");
+        }
+        place({peer, token, record});
+        release(peer, lane);
+        progress = true;
+      }
+    }
+  }
+  for (size_t taken = 0; taken < kBatchBytes && !local_work_done(); ++next_local_) {
+    progress = true;
+    if (!std::ranges::binary_search(destinations_.of(next_local_), rank_)) continue;
+    place({rank_, next_local_, nullptr});
+    taken += record_.bytes;
+  }
+  return progress;
+}
+
+void ScatterBase::write_row(const Source& source, int32_t k, int32_t row) {
+  if (const size_t bytes = data_.scalars.bytes) {
+    const std::byte* scalars = source.record
+                                   ? source.record + record_.scalars
+                                   : data_.scalars.in + source.token * bytes * shape_.top_k;
+    std::memcpy(data_.scalars.out + row * bytes, scalars + k * bytes, bytes);
+  }
+  for (size_t i = 0; i < data_.outputs.size(); ++i) {
+    const Output& output = data_.outputs[i];
+    const auto& [tokens, type] = data_.vectors[output.vector];
+    const std::byte* vector = source.record ? source.record + offsets_[output.vector]
+                                            : tokens + source.token * type.bytes;
+    std::byte* out = output.out + row * out_bytes(output);
+    if (output.kind == Output::kDot) {
+      arithmetic(type.element).dot(out, vector, output.operand + row * type.bytes, type.bytes);
+    } else if (output.kind == Output::kScale) {
+      const Term term{vector, output.operand + row * scalar_bytes(type.element)};
+      arithmetic(type.element).sum(out, &term, 1, type.bytes, stores_[i]);
+    } else if (type.bytes > 0) {
+      row_kernels().copy(out, vector, type.bytes, stores_[i]);
+    }
+  }
+}
+
+// Scalars and dot products are zeroed to the end in any case: they are small, and feed reductions.
+void ScatterBase::pad(const int32_t* expert_index) {
+  const int32_t* const last = expert_index + shape_.capacity;
+  for (const int32_t* at = expert_index; at != last;) {
+    const int32_t* const gap = std::find_if(at, last, [](int32_t e) { return e < 0; });
+    at = std::find_if(gap, last, [](int32_t e) { return e >= 0; });
+    const size_t begin = gap - expert_index, rows = at - gap;
+    const size_t vector_rows = at == last && !shape_.zero_padding
+                                   ? smaller(round_up(begin, shape_.align) - begin, rows)
+                                   : rows;
+    clear(data_.scalars.out + begin * data_.scalars.bytes, rows * data_.scalars.bytes,
+          Store::kCached);
+    for (size_t i = 0; i < data_.outputs.size(); ++i) {
+      const Output& output = data_.outputs[i];
+      const size_t count = output.kind == Output::kDot ? rows : vector_rows;
+      clear(output.out + begin * out_bytes(output), count * out_bytes(output), stores_[i]);
+    }
+  }
+}
+
+void ScatterBase::fill_with_nan() {
+  row_kernels().fence();
+  std::fill_n(data_.scalars.out, shape_.capacity * data_.scalars.bytes, kNanByte);
+  for (const Output& output : data_.outputs) {
+    const bool is_float = data_.vectors[output.vector].type.element != Element::kOpaque;
+    if (is_float) std::fill_n(output.out, shape_.capacity * out_bytes(output), kNanByte);
+  }
+}
+
+namespace {
+
+class PlannedScatter final : public ScatterBase {
+ public:
+  PlannedScatter(const Turn& turn, const Shape& shape, const Plan& plan, ScatterData data)
+      : ScatterBase(turn, shape, std::move(data), plan.ids), plan_(plan), rows_placed_(ranks_) {
+    plan.validate(shape, ranks_);
+    announce();
+  }
+
+ private:
+  void place(const Source& source) override {
+    const int32_t first_slot = source.token * shape_.top_k;
+    const auto all = plan_.from(source.rank);
+    const auto first = std::ranges::lower_bound(all, first_slot, {}, &Arrival::slot);
+    const auto arrivals = arrivals_of({first, all.end()}, source.token, shape_.top_k);
+    if (arrivals.empty()) routings_differ(source.rank);
+    for (const Arrival& arrival : arrivals) write_row(source, arrival.slot - first_slot, arrival.row);
+    rows_placed_[source.rank] += arrivals.size();
+  }
+
+  void finish() override {
+    for (uint32_t rank = 0; rank < ranks_; ++rank) {
+      if (rows_placed_[rank] != plan_.from(rank).size()) routings_differ(rank);
+    }
+    pad(plan_.expert_index);
+    if (*plan_.status != kRoutingOk) fill_with_nan();
+  }
+
+  Plan plan_;
+  std::vector<size_t> rows_placed_;
+};
+
+}  // namespace
+
+std::unique_ptr<Exchange> make_scatter(const Turn& turn, const Shape& shape, const Plan& plan,
+                                       ScatterData data) {
+  return std::make_unique<PlannedScatter>(turn, shape, plan, std::move(data));
+}
+
+}  // namespace uccl_ep::cpu

@@ -1,0 +1,81 @@
+// Tokens to rows. A token crosses to each rank once and is expanded to its rows on arrival.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "xla_ffi/cpu/exchange.h"
+
+namespace uccl_ep::cpu {
+
+struct ScatterData {
+  // A [T, H] array to send.
+  struct Vector {
+    const std::byte* tokens;
+    RowType type;
+  };
+
+  // Something to make of a vector as it arrives, for each of its rows r.
+  struct Output {
+    enum Kind {
+      kCopy,   // out[r] = vector
+      kScale,  // out[r] = vector * operand[r]
+      kDot,    // out[r] = dot(vector, operand[r])
+    };
+    Kind kind;
+    size_t vector;
+    const std::byte* operand;
+    std::byte* out;
+  };
+
+  std::vector<Vector> vectors;
+  std::vector<Output> outputs;
+  Scalars scalars;
+};
+
+// The part that a dispatch shares with a scatter along an existing plan.
+class ScatterBase : public Exchange {
+ protected:
+  // One token, in a record or in this rank's own arrays.
+  struct Source {
+    uint32_t rank;
+    int32_t token;
+    const std::byte* record;  // Null for this rank's own.
+  };
+
+  // `ids` need not be filled until announce(). `headers` is empty unless the call is routed.
+  ScatterBase(const Turn& turn, const Shape& shape, ScatterData data, const int32_t* ids,
+              std::span<int32_t> headers = {});
+
+  void announce();
+
+  // Adds to a record what only a subclass knows.
+  virtual void annotate(std::byte* /*record*/, int32_t /*token*/) {}
+
+  // Calls write_row() for each row of a token.
+  virtual void place(const Source& source) = 0;
+  void write_row(const Source& source, int32_t k, int32_t row);
+
+  void pad(const int32_t* expert_index);
+  void fill_with_nan();
+
+ private:
+  bool send() override;
+  bool receive() override;
+  bool local_work_done() const override { return next_local_ == shape_.tokens; }
+  void pack(std::byte* record, int32_t token);
+  size_t out_bytes(const ScatterData::Output& output) const;
+
+  ScatterData data_;
+  std::vector<size_t> offsets_;  // Of each vector in a record.
+  std::vector<Store> stores_;    // For each output.
+  Destinations destinations_;
+  int32_t next_to_send_ = 0, next_local_ = 0;
+  size_t destinations_served_ = 0;    // Of token `next_to_send_`.
+  std::vector<int32_t> last_tokens_;  // The last to arrive on each (peer, lane).
+};
+
+std::unique_ptr<Exchange> make_scatter(const Turn& turn, const Shape& shape, const Plan& plan,
+                                       ScatterData data);
+
+}  // namespace uccl_ep::cpu

@@ -1,0 +1,74 @@
+// Agreement on the order of calls.
+//
+// XLA:CPU starts the independent calls of a program in a different order on each rank. So ranks
+// post their calls to rank 0, which grants a call once all have posted it. Everyone then runs the
+// calls one at a time in the order of the grants, as a GPU stream would.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "xla_ffi/cpu/ring.h"
+
+namespace uccl_ep::cpu {
+
+// Where a call stands in a compiled program: the program's name, padded with dots, and a number.
+struct Site {
+  static constexpr size_t kNameChars = 40, kNumberChars = 8;
+
+  std::array<char, kNameChars + kNumberChars> text{};
+
+  // Throws if the compiler pass that numbers calls has not run.
+  static Site parse(std::string_view attribute);
+
+  std::string_view program() const;
+  std::string describe() const;
+  auto operator<=>(const Site&) const = default;
+};
+
+class Sequencer {
+ public:
+  static constexpr uint32_t kLeader = 0;
+
+  explicit Sequencer(Rings& rings);
+
+  // This rank is ready to run the call at `site`.
+  void post(const Site& site);
+
+  // Moves messages, and returns whether there were any.
+  bool poll();
+
+  // The next call to run, if every rank has posted one.
+  std::optional<Site> take_grant();
+
+  // On the leader: the call that has waited longest for some rank to post it.
+  struct Unready {
+    Site site;
+    Deadline since;
+    std::vector<uint32_t> missing;
+  };
+  std::optional<Unready> longest_unready() const;
+
+ private:
+  struct Tally {
+    Deadline since;
+    uint32_t first_rank;
+    std::vector<bool> posted;
+    uint32_t count = 0;
+  };
+
+  void tally(uint32_t rank, const Site& site);
+
+  Rings& rings_;
+  std::vector<uint32_t> partners_;         // The leader, or for the leader everyone else.
+  std::vector<std::deque<Site>> unsent_;  // For each rank.
+  std::map<Site, Tally> tallies_;
+  std::deque<Site> grants_;
+};
+
+}  // namespace uccl_ep::cpu

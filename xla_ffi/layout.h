@@ -1,0 +1,193 @@
+// Where every byte goes: rings in a window, words in a header, fields in a record, rows in a
+// capacity. Plain constexpr code, shared by every kind of kernel and by Python's size checks.
+#pragma once
+
+#include <cstdint>
+
+#include "proxy/command.h"
+
+namespace uccl_ep {
+
+// Ranks that differ in this cannot form a group.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+constexpr uint64_t round_up(uint64_t n, uint64_t step) { return (n + step - 1) / step * step; }
+constexpr uint64_t round_down(uint64_t n, uint64_t step) { return n / step * step; }
+constexpr uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+// ---- Rings ----
+
+// One direction of one ring between two ranks. Its writer advances a counter on one channel, and
+// its reader returns credit on the next.
+struct RingPlace {
+  uint32_t index;
+  uint64_t offset;  // In the pair's region.
+  uint64_t bytes;
+
+  constexpr uint32_t produced_channel() const { return 2 * index; }
+  constexpr uint32_t consumed_channel() const { return 2 * index + 1; }
+};
+
+// A window's data area has a region for each other rank, which that rank writes:
+//
+//   | farewell | control | header, lane 0, lane 1, ... | header, lane 0, ... |
+//                          '--------- set 0 ---------'   '----- set 1 -----'
+//
+// If any pair uses the network, the same again follows, where writes are staged for the proxy.
+struct WindowLayout {
+  static constexpr uint64_t kFarewellBytes = 1024;
+  static constexpr uint64_t kControlBytes = 1024;
+  static constexpr uint64_t kMaxHeaderRingBytes = 64 << 10;
+  static constexpr uint32_t kSets = 2;  // Calls take turns, so two can be in flight.
+  static constexpr uint32_t kMaxLanes = 64;
+
+  uint32_t ranks = 1;
+  uint32_t lanes = 1;
+  bool staged = false;
+  uint64_t buffer_bytes = 0;
+
+  constexpr uint32_t rings() const { return 2 + kSets * (1 + lanes); }
+  constexpr uint32_t channels() const { return 2 * rings(); }
+  constexpr uint64_t regions() const { return uint64_t{ranks - 1} * (staged ? 2 : 1); }
+  constexpr uint64_t data_bytes() const { return regions() * region_bytes(); }
+
+  // The widest record that fits. Zero if `buffer_bytes` leaves no room for lanes.
+  constexpr uint64_t lane_bytes() const {
+    if (set_bytes() < header_bytes()) return 0;
+    return round_down((set_bytes() - header_bytes()) / lanes, kUnit);
+  }
+
+  constexpr RingPlace farewell() const { return {0, 0, kFarewellBytes}; }
+  constexpr RingPlace control() const { return {1, kFarewellBytes, kControlBytes}; }
+  constexpr RingPlace header(uint32_t set) const {
+    return {2 + set * (1 + lanes), kFarewellBytes + kControlBytes + set * set_bytes(),
+            header_bytes()};
+  }
+  constexpr RingPlace lane(uint32_t set, uint32_t lane) const {
+    const RingPlace first = header(set);
+    return {first.index + 1 + lane, first.offset + first.bytes + lane * lane_bytes(), lane_bytes()};
+  }
+
+  // The region of `owner`'s window that `peer` writes, and the one staged for `peer`.
+  constexpr uint64_t inbound(uint32_t owner, uint32_t peer) const {
+    return (peer - (peer > owner)) * region_bytes();
+  }
+  constexpr uint64_t outbound(uint32_t owner, uint32_t peer) const {
+    return (ranks - 1) * region_bytes() + inbound(owner, peer);
+  }
+
+  // Each lane carries ascending tokens, and both ends know which.
+  constexpr uint32_t lane_of(int32_t token) const { return static_cast<uint32_t>(token) % lanes; }
+
+  // The least `buffer_bytes` whose lanes hold a record of this size.
+  constexpr uint64_t buffer_bytes_for(uint64_t record_bytes) const {
+    WindowLayout trial = *this;
+    uint64_t enough = regions() * (kFarewellBytes + kControlBytes +
+                                   kSets * (kMaxHeaderRingBytes + lanes * record_bytes));
+    for (uint64_t too_few = 0; enough - too_few > 1;) {
+      trial.buffer_bytes = too_few + (enough - too_few) / 2;
+      (trial.lane_bytes() >= record_bytes ? enough : too_few) = trial.buffer_bytes;
+    }
+    return enough;
+  }
+
+ private:
+  constexpr uint64_t region_bytes() const {
+    return ranks == 1 ? 0 : round_down(buffer_bytes / regions(), kUnit);
+  }
+  constexpr uint64_t set_bytes() const {
+    const uint64_t fixed = smaller(kFarewellBytes + kControlBytes, region_bytes());
+    return round_down((region_bytes() - fixed) / kSets, kUnit);
+  }
+  constexpr uint64_t header_bytes() const {
+    return smaller(kUnit + round_down(set_bytes() / 32, kUnit), kMaxHeaderRingBytes);
+  }
+};
+static_assert(WindowLayout{.lanes = WindowLayout::kMaxLanes}.channels() <= kMaxChannels);
+
+// ---- Headers ----
+
+// What a rank believes that it is doing. Ranks that differ stop before they read any payload.
+struct Signature {
+  uint64_t call = 0;    // How many calls the group has made before this one.
+  uint64_t digest = 0;  // Of the whole description.
+  char text[176] = {};  // The start of the description, for the error message.
+};
+static_assert(sizeof(Signature) % kUnit == 0);
+
+// The 32-bit words that every rank sends to every rank at the start of a call.
+struct HeaderLayout {
+  static constexpr uint64_t kBadToken = sizeof(Signature) / 4;  // The first with a bad id, or -1.
+  static constexpr uint64_t kBadId = kBadToken + 1;
+  static constexpr uint64_t kRecords = kBadId + 1;  // For each lane, to this destination.
+
+  uint32_t lanes = 1;
+  uint32_t experts = 0;  // Zero, except in a dispatch.
+
+  constexpr uint64_t counts() const { return kRecords + lanes; }  // Slots for each expert.
+  constexpr uint64_t words() const { return round_up(counts() + experts, kUnit / 4); }
+};
+
+// ---- Records ----
+
+// One token on its way to one rank, or its partial sum on the way back:
+//
+//   | token | ids[K], ordinals[K] if routed | scalars[K] | vector 0 | vector 1 | ...
+//
+// An ordinal counts a slot among its source's slots for the same expert.
+struct RecordLayout {
+  static constexpr uint64_t kIds = 8;
+
+  uint64_t ordinals, scalars, bytes;
+
+  constexpr RecordLayout(uint64_t top_k, bool routed, uint64_t scalar_bytes)
+      : ordinals(kIds + (routed ? 4 * top_k : 0)),
+        scalars(ordinals + (routed ? 4 * top_k : 0)),
+        bytes(round_up(scalars + top_k * scalar_bytes, kUnit)) {}
+
+  // Appends a vector and returns its offset.
+  constexpr uint64_t add_vector(uint64_t vector_bytes) {
+    const uint64_t offset = bytes;
+    bytes += round_up(vector_bytes, kUnit);
+    return offset;
+  }
+};
+
+// ---- Rows ----
+
+enum RoutingStatus : int32_t { kRoutingOk = 0, kOverflow = 1, kBadExpertId = 2 };
+
+// One entry of a routing's list of rows in (source, token, slot) order.
+struct Arrival {
+  int32_t slot;  // token * K + k, at the source.
+  int32_t row;
+};
+
+// The rows that one rank's experts take if each keeps at most `limit` of its demand.
+constexpr uint64_t rows_taken(const int32_t* demand, uint32_t experts, uint64_t limit,
+                              uint64_t align) {
+  uint64_t rows = 0;
+  for (uint32_t e = 0; e < experts; ++e) rows += round_up(smaller(demand[e], limit), align);
+  return rows;
+}
+
+// Cuts one rank's `demand` down, in place, to what fits: the busiest experts lose rows first, and
+// room that is left goes to them in index order.
+constexpr void trim_to_capacity(int32_t* demand, uint32_t experts, uint64_t capacity,
+                                uint64_t align) {
+  uint64_t fits = 0, too_many = capacity / align + 1;  // In steps of `align`.
+  while (too_many - fits > 1) {
+    const uint64_t middle = (fits + too_many) / 2;
+    (rows_taken(demand, experts, middle * align, align) <= capacity ? fits : too_many) = middle;
+  }
+  const uint64_t limit = fits * align;
+  uint64_t room = capacity - rows_taken(demand, experts, limit, align);
+  for (uint32_t e = 0; e < experts; ++e) {
+    if (static_cast<uint64_t>(demand[e]) <= limit) continue;
+    const uint64_t extra = smaller(room, align);
+    room -= extra;
+    demand[e] = static_cast<int32_t>(smaller(demand[e], limit + extra));
+  }
+}
+
+}  // namespace uccl_ep

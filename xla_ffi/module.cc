@@ -1,0 +1,126 @@
+// jax_uccl_ep._native: thin bindings over the compiled core. Its types are in _native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "xla_ffi/cpu/processor.h"
+#include "xla_ffi/group.h"
+#include "xla_ffi/handlers.h"
+#include "xla_ffi/probes.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace uccl_ep {
+namespace {
+
+// Raised with every change to these bindings or to the handlers' signatures.
+constexpr int kAbiVersion = 1;
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+Duration seconds(double count) {
+  return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(count));
+}
+
+void bind_layout(nb::module_& module) {
+  nb::class_<WindowLayout>(module, "WindowLayout")
+      .def(nb::init<uint32_t, uint32_t, bool, uint64_t>(), "ranks"_a, "lanes"_a, "staged"_a,
+           "buffer_bytes"_a)
+      .def_ro("buffer_bytes", &WindowLayout::buffer_bytes)
+      .def_ro("lanes", &WindowLayout::lanes)
+      .def_prop_ro("lane_bytes", &WindowLayout::lane_bytes)
+      .def("buffer_bytes_for", &WindowLayout::buffer_bytes_for)
+      .def("dispatch_scratch_words", &cpu::dispatch_scratch_words);
+  module.def("record_bytes", [](uint64_t top_k, bool routed, uint64_t scalar_bytes,
+                                const std::vector<uint64_t>& vector_bytes) {
+    RecordLayout record(top_k, routed, scalar_bytes);
+    for (uint64_t bytes : vector_bytes) record.add_vector(bytes);
+    return record.bytes;
+  });
+  module.attr("MAX_RANKS") = kMaxRanks;
+  module.attr("MAX_LANES") = WindowLayout::kMaxLanes;
+  module.attr("MAX_BUFFER_BYTES") = kMaxWindowBytes / 2;
+  module.attr("SITE_NAME_CHARS") = cpu::Site::kNameChars;
+  module.attr("SITE_NUMBER_CHARS") = cpu::Site::kNumberChars;
+}
+
+std::shared_ptr<Group> make_group(const WindowLayout& layout, uint32_t slices,
+                                  std::vector<uint32_t> positions, const nb::bytes& token,
+                                  std::string tcp_host, uint32_t proxy_threads, double timeout,
+                                  uint64_t first_count, std::optional<uint64_t> shuffle_seed) {
+  Endpoint::Options endpoint{.tcp_host = std::move(tcp_host),
+                             .proxy_threads = proxy_threads,
+                             .proxy = {.first_count = first_count},
+                             .timeout = seconds(timeout),
+                             .shuffle_seed = shuffle_seed};
+  if (token.size() != sizeof(Token)) throw Error("a token has ", sizeof(Token), " bytes");
+  std::memcpy(endpoint.token.data(), token.data(), sizeof(Token));
+  return std::make_shared<Group>(Group::Options{layout, slices, std::move(positions), endpoint});
+}
+
+void bind_group(nb::module_& module) {
+  nb::enum_<Route::Path>(module, "Path")
+      .value("IN_PROCESS", Route::kInProcess)
+      .value("SHARED_MEMORY", Route::kSharedMemory)
+      .value("TCP", Route::kTcp);
+  nb::class_<Group::Link>(module, "Link").def(nb::init<Route::Path, std::string>());
+  nb::class_<Group>(module, "Group")
+      .def("address", &Group::address)
+      .def(
+          "connect",
+          [](Group& group, const std::map<uint32_t, std::vector<Group::Link>>& links,
+             double patience) { group.connect(links, seconds(patience)); },
+          WithoutGil())
+      .def(
+          "close", [](Group& group, double linger) { group.close(seconds(linger)); }, WithoutGil())
+      .def("failure", &Group::failure)
+      .def("stats", &Group::stats)
+      .def("take_fault", [](Group& group) -> std::optional<std::vector<int64_t>> {
+        const auto fault = group.take_fault();
+        if (!fault) return std::nullopt;
+        return {{fault->status, fault->rank, fault->found, fault->limit, fault->token}};
+      });
+  module.def("make_group", &make_group, "layout"_a, "slices"_a, "positions"_a, "token"_a,
+             "tcp_host"_a, "proxy_threads"_a, "timeout"_a, "first_count"_a, "shuffle_seed"_a.none());
+  // The table shares the C++ object only, so that XLA's threads never need the GIL to drop it.
+  module.def("publish_group", [](const std::string& key, Group& group) {
+    publish_group(key, group.shared_from_this());
+  });
+  module.def("withdraw_group", &withdraw_group);
+}
+
+void bind_probes(nb::module_& module) {
+  module.def("measure_fifo_rate", &measure_fifo_rate, WithoutGil());
+  module.def("measure_fifo_round_trip", &measure_fifo_round_trip, WithoutGil());
+  module.def(
+      "measure_bare_loop",
+      [](size_t tokens, size_t top_k, size_t capacity, size_t row_bytes, uint32_t ranks) {
+        return measure_bare_loop({tokens, top_k, capacity, row_bytes, ranks});
+      },
+      WithoutGil());
+}
+
+}  // namespace
+}  // namespace uccl_ep
+
+NB_MODULE(_native, module) {
+  using namespace uccl_ep;
+  nb::set_leak_warnings(false);  // JAX's caches keep groups alive until the process ends.
+  module.attr("ABI_VERSION") = kAbiVersion;
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.def("cpu_kernels", [] { return cpu::row_kernels().name; });
+  module.def("cpu_handlers", [] {
+    nb::dict capsules;
+    for (const auto& [name, handler] : cpu_handlers()) capsules[name.c_str()] = nb::capsule(handler);
+    return capsules;
+  });
+  bind_layout(module);
+  bind_group(module);
+  bind_probes(module);
+}

@@ -1,0 +1,148 @@
+// The FIFO's rate and latency, and the machine's limit for moving rows.
+#include "xla_ffi/probes.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <future>
+#include <numeric>
+#include <random>
+
+#include "proxy/proxy.h"
+#include "xla_ffi/cpu/processor.h"
+#include "xla_ffi/layout.h"
+
+namespace uccl_ep {
+namespace {
+
+using namespace std::chrono_literals;
+
+double seconds_since(Deadline start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+class DiscardTransport final : public Transport {
+ public:
+  explicit DiscardTransport(Counter& posted) : posted_(posted) {}
+
+  bool post(const Write&) override { return ++unacknowledged_, true; }
+  bool flush() override { return false; }
+
+  size_t poll(std::span<Event> events) override {
+    if (unacknowledged_ == 0) return 0;
+    posted_.add(unacknowledged_);
+    const Immediate ack{.kind = Immediate::kAck, .amount = std::exchange(unacknowledged_, 0)};
+    events[0] = {Event::kLanded, 1, ack.pack()};
+    return 1;
+  }
+
+  void wait(int wake_fd, Duration at_most) override {
+    pollfd file{wake_fd, POLLIN, 0};
+    ::poll(&file, 1, milliseconds_until(after(at_most)));
+  }
+
+ private:
+  Counter& posted_;
+  uint32_t unacknowledged_ = 0;
+};
+
+class FifoRig {
+ public:
+  void push() {
+    Backoff backoff;
+    proxy_.push({.peer = 1, .length = 112, .advance = 112}, [&] { return pause(backoff); });
+    ++pushed_;
+  }
+
+  void wait_until_posted() {
+    for (Backoff backoff; posted_.read() != pushed_;) pause(backoff);
+  }
+
+ private:
+  bool pause(Backoff& backoff) const {
+    if (!backoff.pause() && Clock::now() > deadline_) throw Error("the proxy thread stalled");
+    return true;
+  }
+
+  Window window_{{.ranks = 2, .channels = 1, .data_bytes = 8192}, 0};
+  Losses losses_{window_.doorbell()};
+  alignas(128) Counter posted_;
+  Proxy proxy_{window_, losses_, std::make_unique<DiscardTransport>(posted_), {}};
+  uint64_t pushed_ = 0;
+  Deadline deadline_ = after(60s);
+};
+
+using Buffer = std::unique_ptr<std::byte, decltype([](std::byte* data) { std::free(data); })>;
+
+Buffer allocate(size_t bytes) {
+  void* data = std::aligned_alloc(kUnit, round_up(bytes + 1, kUnit));
+  if (data == nullptr) throw Error("cannot allocate ", bytes, " bytes");
+  return Buffer(static_cast<std::byte*>(data));
+}
+
+void move_bytes(const BareWork& work, const std::byte* x, const std::vector<size_t>& slot_rows) {
+  const cpu::RowKernels& kernels = cpu::row_kernels();
+  const size_t bytes = work.row_bytes, used = slot_rows.size();
+  const Buffer rows = allocate(work.capacity * bytes), y = allocate(work.tokens * bytes);
+  const cpu::Store store = cpu::prepare_output(rows.get(), work.capacity * bytes);
+  for (size_t slot = 0; slot < used; ++slot) {
+    kernels.copy(rows.get() + slot_rows[slot] * bytes, x + slot / work.top_k * bytes, bytes, store);
+  }
+  cpu::clear(rows.get() + used * bytes, (work.capacity - used) * bytes, store);
+  kernels.fence();
+
+  const cpu::Store y_store = cpu::prepare_output(y.get(), work.tokens * bytes);
+  std::vector<cpu::Term> terms(work.top_k);
+  for (size_t token = 0; token < work.tokens; ++token) {
+    for (size_t k = 0; k < work.top_k; ++k) {
+      terms[k] = {rows.get() + slot_rows[token * work.top_k + k] * bytes, nullptr};
+    }
+    cpu::arithmetic(cpu::Element::kBF16)
+        .sum(y.get() + token * bytes, terms.data(), terms.size(), bytes, y_store);
+  }
+  kernels.fence();
+}
+
+}  // namespace
+
+double measure_fifo_rate(uint64_t commands) {
+  FifoRig rig;
+  const Deadline start = Clock::now();
+  for (uint64_t i = 0; i < commands; ++i) rig.push();
+  rig.wait_until_posted();
+  return static_cast<double>(commands) / seconds_since(start);
+}
+
+double measure_fifo_round_trip(uint32_t trips) {
+  FifoRig rig;
+  std::vector<double> seconds(std::max(trips, 1u));
+  for (double& trip : seconds) {
+    const Deadline start = Clock::now();
+    rig.push();
+    rig.wait_until_posted();
+    trip = seconds_since(start);
+  }
+  std::ranges::sort(seconds);
+  return seconds[seconds.size() / 2];
+}
+
+double measure_bare_loop(const BareWork& work) {
+  std::vector<size_t> slot_rows(work.tokens * work.top_k);
+  if (slot_rows.size() > work.capacity) throw Error("the bare loop needs a row for every slot");
+  std::iota(slot_rows.begin(), slot_rows.end(), 0);
+  std::ranges::shuffle(slot_rows, std::mt19937(0));
+  const size_t x_bytes = work.tokens * work.row_bytes;
+  const std::vector<std::byte> x(work.ranks * x_bytes, std::byte{0x3f});
+
+  const Deadline start = Clock::now();
+  std::vector<std::future<void>> threads;
+  for (uint32_t rank = 0; rank < work.ranks; ++rank) {
+    threads.push_back(std::async(std::launch::async,
+                                 [&, rank] { move_bytes(work, x.data() + rank * x_bytes, slot_rows); }));
+  }
+  for (auto& thread : threads) thread.get();
+  return seconds_since(start);
+}
+
+}  // namespace uccl_ep
