@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from jax_uccl_ep import _checks
 from jax_uccl_ep._capacity import Capacity, check_capacity, rows_per_rank
-from jax_uccl_ep._group import Group, require_open
+from jax_uccl_ep._group import Group, require_experts, require_open
 from jax_uccl_ep._placement import Placement, place_tokens, varying_axes
 from jax_uccl_ep._primitive import array_type, define_exchange, nonzero, or_zeros, split_plan, vary
 from jax_uccl_ep._routing import ROUTING_NAME, TOKENS_NAME, Routing, Scheme
@@ -76,15 +76,10 @@ def dispatch(
     group = require_open("dispatch", group)
     scheme = Scheme(
         group,
-        _checks.integer("dispatch: num_experts", num_experts),
+        require_experts("dispatch", num_experts, group),
         _checks.integer("dispatch: align", align),
         _checks.flag("dispatch: zero_padding", zero_padding),
     )
-    if num_experts % group.size:
-        raise ValueError(
-            f"dispatch: num_experts must be a multiple of the group's {group.size} ranks, "
-            f"got {num_experts}"
-        )
     check_capacity("dispatch: capacity", capacity, scheme.align)
     drop = _checks.one_of("dispatch: on_overflow", on_overflow, ["error", "drop"]) == "drop"
     ids = _checked_ids(expert_ids)

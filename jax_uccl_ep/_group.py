@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 
-from jax_uccl_ep import _bootstrap, _compat, _sites
+from jax_uccl_ep import _bootstrap, _checks, _compat, _sites
 from jax_uccl_ep._errors import CommunicationError
 from jax_uccl_ep._extension import native
 from jax_uccl_ep._faults import RoutingFaults
@@ -248,6 +248,14 @@ def require_open(where: str, group: Any) -> Group:
     if group._closed:
         raise ValueError(f"{where}: the group is closed")
     return group
+
+
+def require_experts(where: str, num_experts: Any, group: Group) -> int:
+    if (count := _checks.integer(f"{where}: num_experts", num_experts)) % group.size:
+        raise ValueError(
+            f"{where}: num_experts must be a multiple of the group's {group.size} ranks, got {count}"
+        )
+    return count
 
 
 def close_all() -> None:

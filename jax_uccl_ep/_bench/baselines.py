@@ -1,0 +1,94 @@
+"""What a JAX user would write without this library.
+
+Each is a (dispatch, combine) pair for use inside `shard_map`. Both give expert-sorted rows at a
+fixed capacity and move bfloat16 as raw bits, which XLA:CPU would otherwise widen. They assume that
+the routing fits: they neither pad with zeros nor report overflow, so check them before timing them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Pair = tuple[Callable[..., Any], Callable[..., Any]]
+_Move = Callable[[Array], Array]
+
+
+def _take(x: Array, index: Array) -> Array:
+    return x.at[index].get(mode="promise_in_bounds")
+
+
+def _inverse(permutation: Array) -> Array:
+    return jnp.zeros_like(permutation).at[permutation].set(jnp.arange(permutation.size), unique_indices=True)
+
+
+def _as_bits(collective: _Move, transpose: _Move, x: Array) -> Array:
+    """A bitcast has no gradient, so the collective's transpose is given by hand."""
+    if x.dtype != jnp.bfloat16:
+        return collective(x)
+
+    @jax.custom_vjp
+    def move(v: Array) -> Array:
+        return lax.bitcast_convert_type(collective(lax.bitcast_convert_type(v, jnp.uint16)), v.dtype)
+
+    move.defvjp(lambda v: (move(v), None), lambda _, cotangent: (transpose(cotangent),))
+    return move(x)
+
+
+def _weighted_sum(rows: Array, index: Array, weights: Array) -> Array:
+    terms = (_take(rows, index[:, k]).astype(jnp.float32) * weights[:, k, None] for k in range(index.shape[1]))
+    return jnp.asarray(sum(terms)).astype(rows.dtype)
+
+
+def _exchange(x: Array, axis: str) -> Array:
+    return _as_bits(lambda v: lax.all_to_all(v, axis, 0, 0, tiled=True), lambda v: _exchange(v, axis), x)
+
+
+def _sum_scatter(x: Array, axis: str) -> Array:
+    parts = jnp.split(_exchange(x, axis).astype(jnp.float32), lax.axis_size(axis))
+    return jnp.asarray(sum(parts)).astype(x.dtype)
+
+
+def _gather(x: Array, axis: str) -> Array:
+    return _as_bits(lambda v: lax.all_gather(v, axis, tiled=True), lambda v: _sum_scatter(v, axis), x)
+
+
+def all_to_all(axis: str, num_experts: int, capacity: int) -> Pair:
+    """Sort by expert, exchange padded blocks, sort again."""
+
+    def dispatch(x: Array, ids: Array, weights: Array) -> tuple[Array, Any]:
+        ranks = lax.axis_size(axis)
+        block = capacity // ranks
+        order = jnp.argsort(ids.ravel())
+        expert = ids.ravel()[order]
+        rank = expert // (num_experts // ranks)
+        count = jnp.bincount(rank, length=ranks)
+        slot = rank * block + jnp.arange(ids.size) - (jnp.cumsum(count) - count)[rank]
+        token = jnp.zeros(ranks * block, jnp.int32).at[slot].set(order // ids.shape[1])
+        arrived = jnp.argsort(_exchange(jnp.full(ranks * block, num_experts).at[slot].set(expert), axis))
+        rows = _take(_exchange(_take(x, token), axis), arrived)
+        return rows, (_inverse(arrived), slot[_inverse(order)].reshape(ids.shape), weights)
+
+    def combine(rows: Array, state: Any) -> Array:
+        unsort, slot, weights = state
+        return _weighted_sum(_exchange(_take(rows, unsort), axis), slot, weights)
+
+    return dispatch, combine
+
+
+def all_gather(axis: str, num_experts: int, capacity: int) -> Pair:
+    """Gather every token everywhere, pick the local ones, return partial sums. The faster way at few ranks."""
+
+    def dispatch(x: Array, ids: Array, weights: Array) -> tuple[Array, Any]:
+        x, ids, weights = (_gather(a, axis) for a in (x, ids, weights))
+        mine = ids // (num_experts // lax.axis_size(axis)) == lax.axis_index(axis)
+        order = jnp.argsort(jnp.where(mine, ids, num_experts).ravel())
+        row = jnp.where(mine, _inverse(order).reshape(ids.shape), 0)
+        return _take(x, order[:capacity] // ids.shape[1]), (row, weights * mine)
+
+    def combine(rows: Array, state: Any) -> Array:
+        return _sum_scatter(_weighted_sum(rows, *state), axis)
+
+    return dispatch, combine

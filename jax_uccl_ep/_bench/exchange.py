@@ -1,0 +1,131 @@
+"""Dispatch and combine, each a jitted call of its own so that the rows really exist between them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jax_uccl_ep as ep
+from jax_uccl_ep._bench import baselines
+from jax_uccl_ep._bench.timing import Table, interleaved
+from jax_uccl_ep._bench.workloads import AXIS, Workload
+from jax_uccl_ep._extension import native
+
+OURS, BARE = "jax_uccl_ep", "bare loop"
+_TOLERANCE = 0.03  # Relative to the largest value. The baselines add gradients in bfloat16.
+
+
+def _pairs(group: ep.Group, work: Workload) -> dict[str, baselines.Pair]:
+    """Each contender's dispatch and combine, on global arrays."""
+    options: Any = {"group": group, "num_experts": work.experts, "capacity": work.capacity}
+    pairs: dict[str, Any] = {OURS: (functools.partial(ep.dispatch, **options), ep.combine)}
+    sharded = jax.shard_map(mesh=group.mesh, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS))
+    for make in (baselines.all_gather, baselines.all_to_all):
+        pairs[make.__name__] = tuple(map(sharded, make(AXIS, work.experts, work.capacity)))
+    return pairs
+
+
+def _split_floats(tree: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
+    """The differentiable leaves, and a function that puts others in their place."""
+    leaves, structure = jax.tree.flatten(tree)
+    floats = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+    def rebuild(values: list[jax.Array]) -> Any:
+        changed = dict(zip(floats, values, strict=True))
+        return structure.unflatten([changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    return [leaves[i] for i in floats], rebuild
+
+
+def _backward(pair: baselines.Pair, work: Workload) -> Callable[[], Any]:
+    """The two transposes, as two jitted calls on residuals that are already there."""
+    dispatch, combine = pair
+
+    @jax.jit
+    def forward(x: jax.Array, ids: jax.Array, weights: jax.Array) -> Any:
+        def first(x: jax.Array, weights: jax.Array) -> Any:
+            out = dispatch(x, ids, weights)
+            return _split_floats(out)[0], out
+
+        floats, pull_dispatch, out = jax.vjp(first, x, weights, has_aux=True)
+        rebuild = _split_floats(out)[1]
+        return pull_dispatch, jax.vjp(lambda values: combine(*rebuild(values)), floats)[1]
+
+    pull_dispatch, pull_combine = forward(work.x, work.ids, work.weights)
+    pull = jax.jit(lambda pullback, cotangent: pullback(cotangent))
+    return lambda: pull(pull_dispatch, *pull(pull_combine, work.x))
+
+
+def _forward(pair: baselines.Pair, work: Workload) -> dict[str, Callable[[], Any]]:
+    dispatch, combine = map(jax.jit, pair)
+    first = functools.partial(dispatch, work.x, work.ids, work.weights)
+    return {
+        "dispatch_ms": first,
+        "combine_ms": functools.partial(combine, *first()),
+        "both_ms": lambda: combine(*first()),
+    }
+
+
+@jax.jit
+def _errors(results: Any, x: jax.Array, weights: jax.Array) -> jax.Array:
+    """With experts that change nothing, and `x` for the cotangent, all is known in closed form."""
+    wide = x.astype(jnp.float32)
+    y = wide * weights.sum(1, keepdims=True)
+    expected = (y, y, (wide * wide).sum(1, keepdims=True))
+    pairs = zip(results, expected, strict=False)
+    return functools.reduce(lax.max, (abs(a - b).max() / abs(b).max() for a, b in pairs))
+
+
+def compare(group: ep.Group, work: Workload, repeats: int, *, backward: bool) -> Table:
+    runs: dict[tuple[str, str], Callable[[], Any]] = {}
+    with jax.set_mesh(group.mesh):
+        for name, pair in _pairs(group, work).items():
+            steps = _forward(pair, work)
+            results = [steps["both_ms"]()]
+            if backward:
+                steps["backward_ms"] = _backward(pair, work)
+                results += steps["backward_ms"]()
+            if not (error := float(_errors(results, work.x, work.weights))) < _TOLERANCE:
+                raise RuntimeError(f"{name} is off by {error:.3g} on {work.parameters()}")
+            runs |= {(name, column): step for column, step in steps.items()}
+    row_bytes = work.x.shape[1] * work.x.dtype.itemsize
+    runs[BARE, "both_ms"] = functools.partial(
+        native.measure_bare_loop,
+        *(work.tokens, work.ids.shape[1], work.capacity, row_bytes, len(group.mesh.local_devices)),
+    )
+    rows: dict[str, dict[str, float]] = {}
+    for (name, column), time in interleaved(runs, repeats).items():
+        rows.setdefault(name, {})[column] = time
+    peers = [row for name, row in rows.items() if name not in (OURS, BARE)]
+    rows["speed-up (x)"] = {c: min(row[c] for row in peers) / t for c, t in rows[OURS].items()}
+    rows["over bare loop (x)"] = {"both_ms": rows[OURS]["both_ms"] / rows[BARE]["both_ms"]}
+    return Table("exchange", work.parameters(), rows)
+
+
+def _resident_shared_mib() -> float:
+    """Windows are the only shared memory that a process maps."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("RssShmem:")[2].split()[0]) / 1024
+
+
+def scaling(group: ep.Group, works: Sequence[Workload], repeats: int) -> Table:
+    rows = {}
+    for work in works:
+        dispatch, combine = map(jax.jit, _pairs(group, work)[OURS])
+
+        def run(work: Workload = work, dispatch: Any = dispatch, combine: Any = combine) -> Any:
+            return combine(*dispatch(work.x, work.ids, work.weights))
+
+        time = interleaved({OURS: run}, repeats)[OURS]
+        rows[f"{work.tokens} tokens"] = {
+            "both_ms": time,
+            "us_per_token": 1e3 * time / work.tokens,
+            "held_mib": group.stats()["bytes_held"] / 2**20,
+            "resident_mib": _resident_shared_mib(),
+        }
+    shared = {k: v for k, v in works[0].parameters().items() if k not in ("tokens", "capacity")}
+    return Table("scaling", shared, rows)

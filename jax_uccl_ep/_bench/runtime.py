@@ -1,0 +1,28 @@
+"""The command FIFO's rate and latency, and what an idle group costs."""
+
+import statistics
+import time
+
+import jax_uccl_ep as ep
+from jax_uccl_ep._bench.timing import Table
+from jax_uccl_ep._extension import native
+
+_COMMANDS, _TRIPS, _IDLE_SECONDS = 4_000_000, 20_000, 5
+
+
+def fifo(repeats: int) -> Table:
+    rates = [native.measure_fifo_rate(_COMMANDS) / 1e6 for _ in range(repeats)]
+    trips = [native.measure_fifo_round_trip(_TRIPS) * 1e6 for _ in range(repeats)]
+    rows = {
+        name: {"million_commands_per_s": pick(rates), "round_trip_us": pick(trips)}
+        for name, pick in {"median": statistics.median, "lowest": min, "highest": max}.items()
+    }
+    return Table("fifo", {"producers": 1, "proxy_threads": 1, "commands": _COMMANDS}, rows)
+
+
+def idle(group: ep.Group) -> Table:
+    group.check()
+    start = time.process_time()
+    time.sleep(_IDLE_SECONDS)
+    share = 100 * (time.process_time() - start) / _IDLE_SECONDS
+    return Table("idle", {"seconds": _IDLE_SECONDS}, {"whole process": {"percent_of_a_core": share}})

@@ -1,0 +1,60 @@
+"""Interleaved timing, and tables of the results."""
+
+import dataclasses
+import random
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+Key = TypeVar("Key", bound=Hashable)
+_WARM_UP_ROUNDS = 2
+
+
+def interleaved(
+    runs: Mapping[Key, Callable[[], Any]], repeats: int, *, collective: bool = True
+) -> dict[Key, float]:
+    """Median milliseconds, over rounds that each take all the runs in a new order.
+
+    A run's time includes freeing what it returns. Across processes it is the slowest one's.
+    """
+    together = collective and jax.process_count() > 1
+    functions, shuffler = list(runs.values()), random.Random(0)
+    seconds = np.zeros((_WARM_UP_ROUNDS + repeats, len(functions)), np.float32)
+    for row in seconds:
+        for i in shuffler.sample(range(len(functions)), len(functions)):
+            if together:
+                multihost_utils.sync_global_devices("bench")
+            start = time.perf_counter()
+            jax.block_until_ready(functions[i]())
+            row[i] = time.perf_counter() - start
+    if together:
+        seconds = multihost_utils.process_allgather(seconds).max(0)
+    return dict(zip(runs, (1e3 * np.median(seconds[_WARM_UP_ROUNDS:], 0)).tolist(), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    suite: str
+    parameters: dict[str, Any]
+    rows: dict[str, dict[str, float]]  # By row, then by column. A row may leave columns out.
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        columns = list(dict.fromkeys(column for row in self.rows.values() for column in row))
+        cells = [["", *columns]] + [
+            [name, *(f"{row[column]:.2f}" if column in row else "" for column in columns)]
+            for name, row in self.rows.items()
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        lines = [
+            "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip()
+            for name, *rest in cells
+        ]
+        title = ", ".join(f"{key} {value}" for key, value in self.parameters.items())
+        return "\n".join([f"{self.suite}: {title}", *lines])

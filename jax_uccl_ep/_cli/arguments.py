@@ -1,0 +1,9 @@
+"""Argument types that the subcommands share."""
+
+import argparse
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)

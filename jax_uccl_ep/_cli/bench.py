@@ -1,0 +1,116 @@
+"""Time this library beside what plain JAX offers, interleaved in one run."""
+
+import argparse
+import json
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jax_uccl_ep
+from jax_uccl_ep._bench import exchange, matmul, runtime, timing, workloads
+from jax_uccl_ep._cli import launch
+from jax_uccl_ep._cli.arguments import positive_int
+from jax_uccl_ep._extension import native
+
+_JSON_VERSION = 1
+_SUITES = ("exchange", "fifo", "idle", "matmul", "scaling")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def option(name: str, default: Any, text: str, **more: Any) -> None:
+        shown = " ".join(map(str, default)) if isinstance(default, list) else default
+        if "choices" not in more:
+            more = {"type": positive_int, "metavar": "N", **more}
+        parser.add_argument(name, default=default, help=f"{text} (default: {shown})", **more)
+
+    option("--suite", ["exchange", "fifo"], "what to measure", nargs="+", choices=_SUITES)
+    option("--ranks", 2, "the size of the group")
+    option("--tokens", [128, 1024], "tokens per rank", nargs="+")
+    option("--hidden", 7168, "the width of a token")
+    option("--top-k", 8, "experts per token, for uniform routing")
+    option("--experts", 256, "experts in all, for uniform routing")
+    option("--dtype", "bfloat16", "of the tokens", choices=["bfloat16", "float16", "float32"])
+    option("--routing", list(workloads.ROUTINGS), "real is Granite's top-8 of 32", nargs="+",
+           choices=workloads.ROUTINGS)
+    option("--transport", "auto", "as for Group", choices=["auto", "tcp"])
+    option("--repeats", 15, "timed rounds")
+    parser.add_argument("--processes", action="store_true", help="run each rank as a process")
+    parser.add_argument("--no-backward", action="store_true", help="time the forward pass only")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if problem := _problem(arguments):
+        arguments.parser.error(problem)
+    if not jax.distributed.is_initialized():
+        if arguments.processes:
+            main = Path(__file__).with_name("main.py")
+            return launch.launch(arguments.ranks, [str(main), *arguments.argv])
+        jax.config.update("jax_num_cpu_devices", arguments.ranks)
+
+    speaks = jax.process_index() == 0
+    report: dict[str, Any] = {"version": _JSON_VERSION, "setup": _setup(arguments), "results": []}
+    if speaks:
+        print(", ".join(f"{key} {value}" for key, value in report["setup"].items()))
+    for table in _tables(arguments):
+        report["results"].append(table.as_json())
+        if speaks:
+            print(f"\n{table}", flush=True)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    return 0
+
+
+def _problem(arguments: argparse.Namespace) -> str | None:
+    if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
+        return f"cannot write {arguments.json}"
+    if arguments.top_k > arguments.experts:
+        return f"--top-k {arguments.top_k} is more than --experts {arguments.experts}"
+    for routing in arguments.routing:
+        experts = workloads.REAL_EXPERTS if routing == "real" else arguments.experts
+        if experts % arguments.ranks:
+            return f"the {experts} experts of {routing} routing do not divide by --ranks"
+    return None
+
+
+def _setup(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    return {
+        "processor": names[0].partition(": ")[2] if names else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "kernels": native.cpu_kernels(),
+        "python": ".".join(map(str, sys.version_info[:2])),
+        "jax": jax.__version__,
+        "ranks": arguments.ranks,
+        "processes": jax.process_count(),
+        "transport": arguments.transport,
+    }
+
+
+def _tables(arguments: argparse.Namespace) -> Iterator[timing.Table]:
+    mesh = jax.make_mesh((arguments.ranks,), (workloads.AXIS,), devices=jax.devices("cpu"))
+    options = (arguments.hidden, arguments.top_k, arguments.experts, arguments.dtype)
+    repeats = arguments.repeats
+    with jax_uccl_ep.Group(mesh, workloads.AXIS, transport=arguments.transport) as group:
+        if "exchange" in arguments.suite:
+            for routing in arguments.routing:
+                for tokens in arguments.tokens:
+                    work = workloads.make(mesh, routing, tokens, *options)
+                    yield exchange.compare(group, work, repeats, backward=not arguments.no_backward)
+        if "scaling" in arguments.suite:
+            sizes = [min(arguments.tokens) * times for times in (1, 10, 100)]
+            yield exchange.scaling(
+                group, [workloads.make(mesh, "uniform", t, *options) for t in sizes], repeats
+            )
+        if "idle" in arguments.suite:
+            yield runtime.idle(group)
+    if jax.process_index() == 0:
+        if "fifo" in arguments.suite:
+            yield runtime.fifo(repeats)
+        if "matmul" in arguments.suite:
+            yield from matmul.compare(repeats)

@@ -1,0 +1,124 @@
+"""Run a script in several processes on this machine, joined by jax.distributed."""
+
+import argparse
+import os
+import re
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from types import FrameType
+from typing import IO, Any, NoReturn
+
+from jax_uccl_ep._cli.arguments import positive_int
+from jax_uccl_ep._hosts import LOOPBACK
+
+_GRACE_SECONDS = 2.0  # After one process fails, for the others to report what they saw.
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-n", type=positive_int, required=True, help="the number of processes")
+    parser.add_argument(
+        "--devices", type=positive_int, default=1, help="CPU devices in each process (default: 1)"
+    )
+    parser.add_argument("script", metavar="SCRIPT", help="a Python file")
+    parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not os.path.isfile(arguments.script):
+        arguments.parser.error(f"there is no file {arguments.script!r}")
+    return launch(arguments.n, [arguments.script, *arguments.args], devices=arguments.devices)
+
+
+class _Relay:
+    """Copies one stream of one process, with a prefix on each line. A progress bar stays one."""
+
+    def __init__(self, rank: int, target: IO[bytes]) -> None:
+        self._prefix, self._target, self._rest = f"[{rank}] ".encode(), target, b""
+
+    def feed(self, data: bytes) -> None:
+        """Empty data means that the stream has ended."""
+        self._rest += data or (b"\n" if self._rest else b"")
+        end = max(self._rest.rfind(b"\n"), self._rest.rfind(b"\r")) + 1
+        lines, self._rest = _LINE.findall(self._rest[:end]), self._rest[end:]
+        self._target.write(b"".join(self._prefix + line for line in lines if line != b"\r"))
+        self._target.flush()
+
+
+def launch(processes: int, command: Sequence[str], *, devices: int = 1) -> int:
+    """Runs `command`, a script and its arguments, and returns the first failure's exit status."""
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        coordinator = f"{LOOPBACK}:{probe.getsockname()[1]}"
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONUNBUFFERED": "1"}
+    worker = [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "worker.py")]
+    children: list[subprocess.Popen[bytes]] = []
+    previous = signal.signal(signal.SIGTERM, _exit_on_signal)
+    try:
+        for rank in range(processes):
+            child = subprocess.Popen(
+                [*worker, str(os.getpid()), coordinator, str(processes), str(rank), *command],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=0,  # So that its own children can be ended with it.
+            )
+            children.append(child)
+        return _supervise(children)
+    finally:
+        for child in children:
+            # Not SIGTERM: jax.distributed takes that for a notice of preemption and carries on.
+            os.killpg(child.pid, signal.SIGKILL)
+        for child in children:
+            with child:  # Closes its pipes and reaps it.
+                pass
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _exit_on_signal(number: int, _: FrameType | None) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def _exit_status(child: subprocess.Popen[bytes]) -> int | None:
+    """Leaves the child unreaped, so that its id cannot pass to another process before the kill."""
+    info = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if info is None:
+        return None
+    return info.si_status if info.si_code == os.CLD_EXITED else 128 + info.si_status
+
+
+def _supervise(children: Sequence[subprocess.Popen[bytes]]) -> int:
+    failure: tuple[int, int] | None = None
+    deadline = float("inf")
+    with selectors.DefaultSelector() as streams:
+        for rank, child in enumerate(children):
+            pipes: Any = ((child.stdout, sys.stdout.buffer), (child.stderr, sys.stderr.buffer))
+            for pipe, target in pipes:
+                streams.register(pipe, selectors.EVENT_READ, _Relay(rank, target))
+        while time.monotonic() < deadline:
+            for key, _ in streams.select(timeout=0.02):
+                data = os.read(key.fd, 1 << 16)
+                key.data.feed(data)
+                if not data:
+                    streams.unregister(key.fileobj)
+            statuses = [_exit_status(child) for child in children]
+            failure = failure or next(((r, s) for r, s in enumerate(statuses) if s), None)
+            if None not in statuses and not streams.get_map():
+                break
+            if failure or None not in statuses:
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        for key in streams.get_map().values():
+            key.data.feed(b"")
+    if failure is None:
+        return 0
+    print(
+        f"jax-uccl-ep: process {failure[0]} failed with status {failure[1]}, so all were ended",
+        file=sys.stderr,
+    )
+    return failure[1]

@@ -1,0 +1,52 @@
+"""What each process of `jax-uccl-ep launch` runs: it joins the others, then becomes the script."""
+
+import ctypes
+import os
+import runpy
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _fail(status: int) -> NoReturn:
+    """Exits at once. An orderly exit would wait in jax.distributed for processes that go on."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def main() -> None:
+    launcher, coordinator, processes, rank, *sys.argv = sys.argv[1:]
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(launcher):
+        _fail(1)
+
+    import jax
+
+    jax.distributed.initialize(
+        coordinator,
+        int(processes),
+        int(rank),
+        coordinator_bind_address=coordinator,
+        cluster_detection_method="deactivate",
+    )
+    sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            if stop.code:
+                _fail(stop.code % 256 or 1)
+        else:
+            print(stop.code, file=sys.stderr)
+            _fail(1)
+    except BaseException:
+        traceback.print_exc()
+        _fail(1)
+
+
+if __name__ == "__main__":
+    main()
