@@ -1,6 +1,7 @@
 """Sets a group up in three rounds: compare settings, swap addresses, confirm the connections."""
 
 import dataclasses
+import os
 import secrets
 import warnings
 from typing import Any
@@ -21,6 +22,7 @@ class Connection:
     runtime: native.Group
     layout: native.WindowLayout
     paths: dict[int, list[native.Path]]  # From each local position to each rank of its slice.
+    cores: dict[int, list[int]]  # Where each local position's threads run. Empty for anywhere.
     tcp_host: str
 
 
@@ -37,7 +39,8 @@ def connect(
         raise ValueError(f"Group: process {jax.process_index()} has no device in the mesh")
     if settings.backend == "xla":
         layout = settings.layout(uses_network=False)
-        return Connection(_make_runtime(ranks, [], settings, layout, bytes(16), ""), layout, {}, "")
+        runtime = _make_runtime(ranks, {}, settings, layout, bytes(16), "")
+        return Connection(runtime, layout, {}, {}, "")
 
     owners = [device.process_index for device in ranks.devices]
     processes, me = sorted(set(owners)), jax.process_index()
@@ -66,8 +69,9 @@ def connect(
     def listen() -> dict[int, dict[str, str]]:
         host = _listening_address(peers, me, interface) if uses_network else ""
         token = bytes.fromhex(peers[processes[0]]["token"])
-        runtime = _make_runtime(ranks, positions, settings, layout, token, host)
-        made.append(Connection(runtime, layout, paths, host))
+        cores = {a: _share_of_cores(peers, owners, a) for a in positions}
+        runtime = _make_runtime(ranks, cores, settings, layout, token, host)
+        made.append(Connection(runtime, layout, paths, cores, host))
         return {a: {p.name: runtime.address(a, p) for p in native.Path} for a in positions}
 
     def link() -> None:
@@ -108,6 +112,7 @@ def _introduce(key: str, settings: _settings.Settings, interface: str | None) ->
     return {
         "settings": {"mesh, axis and name": key, **settings.shared()},
         "host": _hosts.host_id(),
+        "cores": sorted(os.sched_getaffinity(0)),
         "address": address,
         "token": secrets.token_hex(16),
     }
@@ -139,9 +144,21 @@ def _listening_address(peers: dict[int, Any], me: int, interface: str | None) ->
     )
 
 
+def _share_of_cores(peers: dict[int, Any], owners: list[int], position: int) -> list[int]:
+    """Divides the cores among the ranks that compete for them, if there are enough to go round.
+
+    Ranks wake each other, so left alone the scheduler tends to put them on one core, and a call
+    is over before it spreads them out again.
+    """
+    places = [(peers[owner]["host"], peers[owner]["cores"]) for owner in owners]
+    rivals = [at for at, place in enumerate(places) if place == places[position]]
+    cores, i, n = places[position][1], rivals.index(position), len(rivals)
+    return cores[i * len(cores) // n : (i + 1) * len(cores) // n] if n <= len(cores) else []
+
+
 def _make_runtime(
     ranks: Ranks,
-    positions: list[int],
+    positions: dict[int, list[int]],
     settings: _settings.Settings,
     layout: native.WindowLayout,
     token: bytes,

@@ -38,8 +38,8 @@ class Group:
         collectives, on any platform.
       transport: "auto" for direct memory inside a host and the network between hosts, or "tcp" to
         send all traffic between ranks through the proxies.
-      buffer_bytes: The memory per rank that calls of any size stream through. By default 8 MiB for
-        each peer, and at most 256 MiB.
+      buffer_bytes: The memory per rank that calls of any size stream through. By default 2 MiB for
+        each peer, or 8 MiB if the group uses the network, and at most 256 MiB.
       timeout: The seconds that a call may wait for another rank without progress.
       name: Tells apart groups that are open on one mesh and axis.
       lanes: The number of rings that share the tokens between two ranks.

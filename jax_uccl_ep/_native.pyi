@@ -41,7 +41,7 @@ class Group:
 def make_group(
     layout: WindowLayout,
     slices: int,
-    positions: Sequence[int],
+    positions: Mapping[int, Sequence[int]],
     token: bytes,
     tcp_host: str,
     proxy_threads: int,
@@ -57,5 +57,5 @@ def cpu_handlers() -> dict[str, object]: ...
 def measure_fifo_rate(commands: int, /) -> float: ...
 def measure_fifo_round_trip(trips: int, /) -> float: ...
 def measure_bare_loop(
-    tokens: int, top_k: int, capacity: int, row_bytes: int, ranks: int, /
+    tokens: int, top_k: int, capacity: int, row_bytes: int, cores: Sequence[Sequence[int]], /
 ) -> float: ...

@@ -7,7 +7,9 @@ from typing import Any
 from jax_uccl_ep import _checks
 from jax_uccl_ep._extension import native
 
-_DEFAULT_BYTES_PER_PEER = 8 << 20
+# Direct rings are fastest while they stay in the cache. Network rings must cover a round trip.
+_DEFAULT_BYTES_PER_DIRECT_PEER = 2 << 20
+_DEFAULT_BYTES_PER_NETWORK_PEER = 8 << 20
 _DEFAULT_BYTES_AT_MOST = 256 << 20
 _SMALLEST_RECORD = native.record_bytes(1, True, 4, [1])
 _LONGEST_TIMEOUT = 1e9  # Seconds. Deadlines are kept in 64-bit nanoseconds.
@@ -50,7 +52,8 @@ class Settings:
 
     def layout(self, uses_network: bool) -> native.WindowLayout:
         peers = self.ranks - 1
-        size = self.buffer_bytes or min(_DEFAULT_BYTES_PER_PEER * peers, _DEFAULT_BYTES_AT_MOST)
+        each = _DEFAULT_BYTES_PER_NETWORK_PEER if uses_network else _DEFAULT_BYTES_PER_DIRECT_PEER
+        size = self.buffer_bytes or min(each * peers, _DEFAULT_BYTES_AT_MOST)
         layout = native.WindowLayout(self.ranks, self.lanes, uses_network, size)
         if self.backend != "xla" and peers and layout.lane_bytes < _SMALLEST_RECORD:
             raise ValueError(

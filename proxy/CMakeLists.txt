@@ -26,7 +26,8 @@ if(UCCL_EP_SANITIZE)
 endif()
 
 add_library(uccl_ep_proxy STATIC
-  endpoint.cc proxy.cc shuffle_transport.cc socket.cc tcp_transport.cc wait.cc window.cc)
+  endpoint.cc proxy.cc shuffle_transport.cc socket.cc tcp_transport.cc thread.cc wait.cc
+  window.cc)
 target_link_libraries(uccl_ep_proxy PUBLIC uccl_ep_settings)
 
 if(UCCL_EP_TESTS)

@@ -7,6 +7,8 @@
 
 #include <sys/eventfd.h>
 
+#include "proxy/thread.h"
+
 namespace uccl_ep {
 
 using namespace std::chrono_literals;
@@ -21,8 +23,8 @@ Proxy::Proxy(Window& window, Losses& losses, std::unique_ptr<Transport> transpor
       lost_(window.shape().ranks),
       wake_fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {
   acks_.reserve(channels_.size());
-  thread_ = std::thread([this] {
-    name_thread("ep-proxy");
+  thread_ = std::thread([this, cores = options.cores] {
+    set_up_thread("ep-proxy", cores);
     try {
       run();
     } catch (const std::exception& error) {

@@ -20,6 +20,7 @@ class Proxy {
   struct Options {
     uint32_t fifo_slots = 4096;
     uint64_t first_count = 0;  // Where tickets and sequence numbers start.
+    std::vector<int> cores;    // Where the thread runs. Empty for anywhere.
   };
 
   // `window` and `losses` must outlive the proxy. The thread starts at once.

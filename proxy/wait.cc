@@ -2,7 +2,6 @@
 #include "proxy/wait.h"
 
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -31,8 +30,6 @@ int milliseconds_until(Deadline deadline) {
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
   return static_cast<int>(std::clamp<int64_t>(left.count(), 0, INT_MAX));
 }
-
-void name_thread(const char* name) { pthread_setname_np(pthread_self(), name); }
 
 bool Backoff::pause() {
   if (rounds_ < kSpinRounds) {

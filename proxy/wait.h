@@ -16,9 +16,6 @@ inline Deadline after(Duration duration) { return Clock::now() + duration; }
 // Rounded up and never negative, for poll(2).
 int milliseconds_until(Deadline deadline);
 
-// Names the calling thread for `top -H`, debuggers and profilers.
-void name_thread(const char* name);
-
 // Spins briefly, then yields, then tells the caller to sleep: ranks may outnumber cores.
 class Backoff {
  public:

@@ -11,7 +11,8 @@ Group::Group(Options options) : options_(std::move(options)) {
   cpu::row_kernels();  // A bad choice of kernels is reported here, and not by the first call.
   Endpoint::Options endpoint = options_.endpoint;
   endpoint.shape = {layout().ranks, layout().channels(), layout().data_bytes()};
-  for (uint32_t position : options_.positions) {
+  for (const auto& [position, cores] : options_.positions) {
+    endpoint.proxy.cores = cores;
     endpoint.rank = position % layout().ranks;
     members_[position].endpoint = std::make_unique<Endpoint>(endpoint);
   }

@@ -19,8 +19,9 @@ class Group : public std::enable_shared_from_this<Group> {
   struct Options {
     WindowLayout layout;
     uint32_t slices = 1;
-    std::vector<uint32_t> positions;  // Those in this process. None if XLA moves the data.
-    Endpoint::Options endpoint;       // Its rank and shape are filled in for each position.
+    // The positions in this process, each with the cores for its threads. None if XLA moves the data.
+    std::map<uint32_t, std::vector<int>> positions;
+    Endpoint::Options endpoint;  // Its rank, shape and cores are filled in for each position.
   };
 
   // How to reach one rank of the same slice.

@@ -51,7 +51,7 @@ void bind_layout(nb::module_& module) {
 }
 
 std::shared_ptr<Group> make_group(const WindowLayout& layout, uint32_t slices,
-                                  std::vector<uint32_t> positions, const nb::bytes& token,
+                                  std::map<uint32_t, std::vector<int>> positions, const nb::bytes& token,
                                   std::string tcp_host, uint32_t proxy_threads, double timeout,
                                   uint64_t first_count, std::optional<uint64_t> shuffle_seed) {
   Endpoint::Options endpoint{.tcp_host = std::move(tcp_host),
@@ -100,8 +100,8 @@ void bind_probes(nb::module_& module) {
   module.def("measure_fifo_round_trip", &measure_fifo_round_trip, WithoutGil());
   module.def(
       "measure_bare_loop",
-      [](size_t tokens, size_t top_k, size_t capacity, size_t row_bytes, uint32_t ranks) {
-        return measure_bare_loop({tokens, top_k, capacity, row_bytes, ranks});
+      [](size_t tokens, size_t top_k, size_t capacity, size_t row_bytes, std::vector<std::vector<int>> cores) {
+        return measure_bare_loop({tokens, top_k, capacity, row_bytes, std::move(cores)});
       },
       WithoutGil());
 }

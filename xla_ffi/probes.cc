@@ -10,6 +10,7 @@
 #include <random>
 
 #include "proxy/proxy.h"
+#include "proxy/thread.h"
 #include "xla_ffi/cpu/processor.h"
 #include "xla_ffi/layout.h"
 
@@ -133,13 +134,15 @@ double measure_bare_loop(const BareWork& work) {
   std::iota(slot_rows.begin(), slot_rows.end(), 0);
   std::ranges::shuffle(slot_rows, std::mt19937(0));
   const size_t x_bytes = work.tokens * work.row_bytes;
-  const std::vector<std::byte> x(work.ranks * x_bytes, std::byte{0x3f});
+  const std::vector<std::byte> x(work.cores.size() * x_bytes, std::byte{0x3f});
 
   const Deadline start = Clock::now();
   std::vector<std::future<void>> threads;
-  for (uint32_t rank = 0; rank < work.ranks; ++rank) {
+  for (uint32_t rank = 0; rank < work.cores.size(); ++rank) {
     threads.push_back(std::async(std::launch::async,
-                                 [&, rank] { move_bytes(work, x.data() + rank * x_bytes, slot_rows); }));
+                                 [&, rank] {
+      set_up_thread("ep-bare-loop", work.cores[rank]);
+      move_bytes(work, x.data() + rank * x_bytes, slot_rows); }));
   }
   for (auto& thread : threads) thread.get();
   return seconds_since(start);

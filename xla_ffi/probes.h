@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace uccl_ep {
 
@@ -17,7 +18,7 @@ double measure_fifo_round_trip(uint32_t trips);
 // The bytes that one rank's dispatch and combine cannot avoid moving.
 struct BareWork {
   size_t tokens, top_k, capacity, row_bytes;
-  uint32_t ranks;
+  std::vector<std::vector<int>> cores;  // For each rank, as for set_up_thread().
 };
 
 // The seconds that one thread per rank takes to move them with no protocol, routing or JAX: it

@@ -8,7 +8,7 @@
 #include <thread>
 #include <utility>
 
-#include "proxy/wait.h"
+#include "proxy/thread.h"
 
 namespace uccl_ep {
 namespace {
@@ -25,8 +25,8 @@ class Pool {
     if (!needs_thread) return wake_.notify_one();
     try {
       std::thread([this] {
-        name_thread("ep-complete");
-        serve(kIdleLifetime);
+        set_up_thread("ep-complete");
+        serve();
       }).detach();
     } catch (const std::system_error&) {
       // Out of threads. A future that is never completed hangs for certain; this only might.
@@ -36,11 +36,11 @@ class Pool {
   }
 
  private:
-  void serve(Duration lifetime) {
+  void serve() {
     std::unique_lock lock(mutex_);
     for (;;) {
       ++idle_;
-      const bool has_work = wake_.wait_for(lock, lifetime, [&] { return !tasks_.empty(); });
+      const bool has_work = wake_.wait_for(lock, kIdleLifetime, [&] { return !tasks_.empty(); });
       --idle_;
       if (!has_work) return;
       run_next(lock);

@@ -93,9 +93,9 @@ def compare(group: ep.Group, work: Workload, repeats: int, *, backward: bool) ->
                 raise RuntimeError(f"{name} is off by {error:.3g} on {work.parameters()}")
             runs |= {(name, column): step for column, step in steps.items()}
     row_bytes = work.x.shape[1] * work.x.dtype.itemsize
+    cores = list(group._connection.cores.values()) if group._connection else []
     runs[BARE, "both_ms"] = functools.partial(
-        native.measure_bare_loop,
-        *(work.tokens, work.ids.shape[1], work.capacity, row_bytes, len(group.mesh.local_devices)),
+        native.measure_bare_loop, work.tokens, work.ids.shape[1], work.capacity, row_bytes, cores
     )
     rows: dict[str, dict[str, float]] = {}
     for (name, column), time in interleaved(runs, repeats).items():

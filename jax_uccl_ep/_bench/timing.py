@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 Key = TypeVar("Key", bound=Hashable)
-_WARM_UP_ROUNDS = 2
+_WARM_UP_ROUNDS = 1
 
 
 def interleaved(
@@ -19,13 +19,16 @@ def interleaved(
 ) -> dict[Key, float]:
     """Median milliseconds, over rounds that each take all the runs in a new order.
 
-    A run's time includes freeing what it returns. Across processes it is the slowest one's.
+    Each timed run follows an untimed one of its own kind. XLA frees a program's temporaries after
+    its results are ready, so otherwise a run would pay for whichever came before it. The time
+    includes freeing what the run returns, and across processes it is the slowest one's.
     """
     together = collective and jax.process_count() > 1
     functions, shuffler = list(runs.values()), random.Random(0)
     seconds = np.zeros((_WARM_UP_ROUNDS + repeats, len(functions)), np.float32)
     for row in seconds:
         for i in shuffler.sample(range(len(functions)), len(functions)):
+            jax.block_until_ready(functions[i]())
             if together:
                 multihost_utils.sync_global_devices("bench")
             start = time.perf_counter()

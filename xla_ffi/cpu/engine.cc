@@ -4,6 +4,7 @@
 #include <cfenv>
 #include <cstring>
 
+#include "proxy/thread.h"
 #include "xla_ffi/cpu/processor.h"
 
 namespace uccl_ep::cpu {
@@ -42,7 +43,7 @@ Engine::Engine(Endpoint& endpoint, const WindowLayout& layout,
       rings_(endpoint, layout),
       sequencer_(rings_),
       thread_([this] {
-        name_thread("ep-engine");
+        set_up_thread("ep-engine", endpoint_.options().proxy.cores);
         std::fesetenv(FE_DFL_ENV);  // The creator may flush subnormals to zero.
         try {
           run();
