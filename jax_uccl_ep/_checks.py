@@ -12,6 +12,11 @@ import numpy as np
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 
 
+def wide_type(*dtypes: Any) -> Any:
+    """The type of the weights and sums that go with rows of these types."""
+    return jnp.float64 if any(dtype == jnp.float64 for dtype in dtypes) else jnp.float32
+
+
 def integer(where: str, value: Any, *, low: int = 1, high: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{where} must be a static int, got {value!r}")

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
@@ -74,7 +73,7 @@ def _combine(
         if weights is None:
             _, y = move(gather_p, scheme, plan, [None, rows])
         else:
-            y = _weighted_sum(scheme, plan, [(rows, weights.astype(_scalar_type(rows)))])
+            y = _weighted_sum(scheme, plan, [(rows, weights.astype(_checks.wide_type(rows.dtype)))])
         return y.reshape(*kept.shape[:-1], rows.shape[-1])
 
     width, ranks, leading = placement.width_axes(rows), placement.ranks(), kept.ndim - 1
@@ -84,10 +83,6 @@ def _combine(
         in_specs=(ranks, placement.tokens(leading), placement.ranks((), width), ranks),
         out_specs=placement.tokens(leading, width),
     )
-
-
-def _scalar_type(rows: Any) -> Any:
-    return jnp.float64 if rows.dtype == jnp.float64 else jnp.float32
 
 
 def _weighted_sum(scheme: Scheme, plan: Plan, pairs: Sequence[tuple[Any, Any]]) -> Any:
@@ -123,7 +118,7 @@ def _combine_types(*operands: ShapedArray, scheme: Scheme) -> list[ShapedArray]:
 def _spread_types(*operands: ShapedArray, scheme: Scheme, scales: int) -> list[ShapedArray]:
     plan, (x, *others) = split_plan(operands)
     (capacity,) = plan.expert_index.shape
-    rows, dots = array_type(x, (capacity, x.shape[1])), array_type(x, (capacity,), _scalar_type(x))
+    rows, dots = array_type(x, (capacity, x.shape[1])), array_type(x, (capacity,), _checks.wide_type(x.dtype))
     return [rows] * scales + [dots] * (len(others) - scales)
 
 

@@ -1,8 +1,12 @@
-"""Everything that JAX has no public way to ask. CI runs it on the oldest and the newest JAX."""
+"""What differs between versions of JAX, and what JAX has no public way to ask."""
 
 from typing import Any
 
+import jax
 from jax._src import core, distributed
+
+# XLA:CPU converts a whole bfloat16 array to float32 in order to slice or update a part of it.
+WIDENS_BFLOAT16_TO_SLICE = jax.__version_info__ < (0, 11, 2)
 
 
 def is_tracing() -> bool:

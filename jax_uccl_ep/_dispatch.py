@@ -178,7 +178,7 @@ def _dispatch_on_rank(
         local_experts=scheme.local_experts,
         align=scheme.align,
     )
-    wide = jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in leaves) else jnp.float32
+    wide = _checks.wide_type(*(leaf.dtype for leaf in leaves))
     scalars = jnp.ones(ids.shape, wide) if weights is None else weights.astype(wide)
     scheme.require_fit("dispatch", top_k, leaves, scalars)
 

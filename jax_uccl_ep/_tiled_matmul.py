@@ -5,18 +5,40 @@ smallest of a few sizes that holds what is left.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_uccl_ep import _compat
+from jax_uccl_ep._checks import wide_type
 from jax_uccl_ep._placement import varying_axes
 from jax_uccl_ep._primitive import vary
 
 # More sizes waste fewer rows, but each is one more product to compile.
 _TILE_SIZES = (16, 64, 128, 192, 256, 384, 512)
+
+
+class _Cuts(NamedTuple):
+    """How each expert's rows are cut."""
+
+    start: jax.Array
+    full_tiles: jax.Array  # Not counting the last tile.
+    last_start: jax.Array
+    last_kind: jax.Array  # One more than the index of the last tile's size, or 0 for no rows.
+    end: jax.Array
+
+
+def _cut(group_sizes: jax.Array, capacity: int) -> tuple[list[int], _Cuts]:
+    full = min(capacity, _TILE_SIZES[-1])
+    sizes = [size for size in _TILE_SIZES if size < full] + [full]
+    end = jnp.cumsum(group_sizes.clip(0, capacity), dtype=jnp.int32).clip(0, capacity)
+    start = jnp.concatenate([end[:1] * 0, end[:-1]])
+    full_tiles = jnp.maximum(end - start - 1, 0) // full
+    last_start = start + full_tiles * full
+    too_small = (end - last_start)[:, None] > jnp.array([[0, *sizes[:-1]]], jnp.int32)
+    return sizes, _Cuts(start, full_tiles, last_start, too_small.sum(1, dtype=jnp.int32), end)
 
 
 class _Tile:
@@ -29,93 +51,86 @@ class _Tile:
         self.mine = ((index >= start) & (index < end))[:, None]
 
     def of(self, rows: jax.Array) -> jax.Array:
-        return lax.dynamic_slice_in_dim(rows, self.first, self.size)
+        return _slice(rows, self.first, self.size)
 
 
-def _bounds(group_sizes: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
-    ends = lax.associative_scan(
-        lambda a, b: a + jnp.minimum(b, capacity - a), group_sizes.clip(0, capacity)
-    )
-    return jnp.concatenate([ends[:1] * 0, ends[:-1]]), ends
+def _bits(array: jax.Array) -> jax.Array:
+    """An array in a type that XLA can slice and update in place."""
+    widened = _compat.WIDENS_BFLOAT16_TO_SLICE and array.dtype == jnp.bfloat16
+    return lax.bitcast_convert_type(array, jnp.uint16) if widened else array
 
 
-def _over_tiles(
-    capacity: int,
-    start: jax.Array,
-    end: jax.Array,
-    *,
-    empty: Callable[[], jax.Array],
-    first: Callable[[_Tile], jax.Array],
-    then: Callable[[_Tile, jax.Array], jax.Array],
-) -> jax.Array:
-    """Folds one expert's tiles: `first` takes the one of uneven size, and `then` each full one."""
-    full = min(capacity, _TILE_SIZES[-1])
-    sizes = [size for size in _TILE_SIZES if size < full] + [full]
-    full_tiles = jnp.maximum(end - start - 1, 0) // full
-    rest = start + full_tiles * full
-
-    def uneven(size: int) -> jax.Array:
-        return first(_Tile(size, rest, end, capacity))
-
-    choice = (end - rest > jnp.array([0, *sizes[:-1]], jnp.int32)).sum(dtype=jnp.int32)
-    result = lax.switch(choice, [empty, *(functools.partial(uneven, size) for size in sizes)])
-    if full == capacity:
-        return result
-    return lax.fori_loop(
-        full_tiles * 0,
-        full_tiles,
-        lambda i, so_far: then(_Tile(full, start + i * full, end, capacity), so_far),
-        result,
-    )
+def _slice(array: jax.Array, first: jax.Array, size: int) -> jax.Array:
+    return lax.bitcast_convert_type(lax.dynamic_slice_in_dim(_bits(array), first, size), array.dtype)
 
 
 def _dot(a: jax.Array, b: jax.Array, contracting: tuple[int, int]) -> jax.Array:
-    wide: Any = jnp.float64 if a.dtype == jnp.float64 else jnp.float32
     dimensions = (((contracting[0],), (contracting[1],)), ((), ()))
-    return lax.dot_general(a, b, dimensions, preferred_element_type=wide)
+    return lax.dot_general(a, b, dimensions, preferred_element_type=wide_type(a.dtype))
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any, like: jax.Array) -> jax.Array:
+    return vary(jnp.zeros(shape, dtype), varying_axes(like))
 
 
 def rows_times_weights(
     rows: jax.Array, w: jax.Array, group_sizes: jax.Array, *, transposed: bool
 ) -> jax.Array:
-    """`[C, H]` by `[El, H, N]`, or by `[El, N, H]` if `transposed`, gives `[C, N]`."""
-    capacity = rows.shape[0]
-    zeros = vary(jnp.zeros((capacity, w.shape[2 - transposed]), rows.dtype), varying_axes(rows))
-    if rows.size == 0 or w.size == 0:
-        return zeros
-    starts, ends = _bounds(group_sizes, capacity)
+    """`[C, H]` by `[El, H, N]`, or by `[El, N, H]` if `transposed`, gives `[C, N]`.
 
-    def expert(e: jax.Array, out: jax.Array) -> jax.Array:
-        def write(tile: _Tile, out: jax.Array) -> jax.Array:
-            product = _dot(tile.of(rows), w[e], (1, int(transposed))).astype(out.dtype)
-            merged = jnp.where(tile.mine, product, tile.of(out))
+    Each size of tile has a loop of its own. One loop with a `switch` in it would copy the whole
+    result on each pass, where a loop alone updates it in place.
+    """
+    capacity = rows.shape[0]
+    out = _zeros((capacity, w.shape[2 - transposed]), rows.dtype, rows)
+    if rows.size == 0 or w.size == 0:
+        return out
+    sizes, cuts = _cut(group_sizes, capacity)
+
+    def write_tiles(out: jax.Array, size: int, starts: jax.Array, counts: jax.Array) -> jax.Array:
+        totals = jnp.cumsum(counts, dtype=jnp.int32)
+        origins = starts - (totals - counts) * size
+
+        def write(i: jax.Array, out: jax.Array) -> jax.Array:
+            e = (totals <= i).sum(dtype=jnp.int32)
+            tile = _Tile(size, origins[e] + i * size, cuts.end[e], capacity)
+            product = _dot(tile.of(rows), _slice(w, e, 1)[0], (1, int(transposed)))
+            merged = jnp.where(tile.mine, _bits(product.astype(rows.dtype)), tile.of(out))
             return lax.dynamic_update_slice_in_dim(out, merged, tile.first, 0)
 
-        first = functools.partial(write, out=out)
-        return _over_tiles(capacity, starts[e], ends[e], empty=lambda: out, first=first, then=write)
+        return lax.fori_loop(totals[-1] * 0, totals[-1], write, out)
 
-    return lax.fori_loop(0, w.shape[0], expert, zeros)
+    out = _bits(out)
+    for kind, size in enumerate(sizes, start=1):
+        counts = (cuts.last_kind == kind).astype(jnp.int32)
+        if size == sizes[-1]:
+            out = write_tiles(out, size, cuts.start, cuts.full_tiles + counts)
+        else:
+            out = write_tiles(out, size, cuts.last_start, counts)
+    return lax.bitcast_convert_type(out, rows.dtype)
 
 
 def rows_times_rows(left: jax.Array, right: jax.Array, group_sizes: jax.Array) -> jax.Array:
     """`[C, H]` by `[C, N]`, summed over each expert's rows, gives `[El, H, N]`."""
     capacity, shape = left.shape[0], (left.shape[1], right.shape[1])
-    if left.size == 0 or right.size == 0:
-        return jnp.zeros((group_sizes.size, *shape), left.dtype)
+    if left.size == 0 or right.size == 0 or group_sizes.size == 0:
+        return _zeros((group_sizes.size, *shape), left.dtype, left)
+    sizes, cuts = _cut(group_sizes, capacity)
 
-    def product(tile: _Tile) -> jax.Array:
+    def product(size: int, start: jax.Array, end: jax.Array) -> jax.Array:
+        tile = _Tile(size, start, end, capacity)
         # Both sides are masked: another expert's rows, or the tail, may hold NaN.
-        a, b = (jnp.where(tile.mine, tile.of(rows), 0) for rows in (left, right))
-        return _dot(a, b, (0, 0))
+        return _dot(*(jnp.where(tile.mine, tile.of(rows), 0) for rows in (left, right)), (0, 0))
 
-    def zeros() -> jax.Array:
-        wide = jnp.float64 if left.dtype == jnp.float64 else jnp.float32
-        return vary(jnp.zeros(shape, wide), varying_axes(left))
+    def expert(cut: _Cuts) -> jax.Array:
+        def add_full_tile(i: jax.Array, total: jax.Array) -> jax.Array:
+            return total + product(sizes[-1], cut.start + i * sizes[-1], cut.end)
 
-    def expert(bounds: tuple[jax.Array, jax.Array]) -> jax.Array:
-        total = _over_tiles(
-            capacity, *bounds, empty=zeros, first=product, then=lambda t, s: s + product(t)
-        )
-        return total.astype(left.dtype)
+        branches = [functools.partial(_zeros, shape, wide_type(left.dtype), left)]
+        branches += [functools.partial(product, size, cut.last_start, cut.end) for size in sizes]
+        total = lax.switch(cut.last_kind, branches)
+        if capacity > sizes[-1]:
+            total = lax.fori_loop(cut.full_tiles * 0, cut.full_tiles, add_full_tile, total)
+        return _bits(total.astype(left.dtype))
 
-    return lax.map(expert, _bounds(group_sizes, capacity))
+    return lax.bitcast_convert_type(lax.map(expert, cuts), left.dtype)

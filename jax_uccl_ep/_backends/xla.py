@@ -25,10 +25,6 @@ def _count(size: int) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
-def _wide(dtype: Any) -> Any:
-    return jnp.float64 if dtype == jnp.float64 else jnp.float32
-
-
 def _exchange(group: Group, blocks: jax.Array) -> jax.Array:
     """Swaps `[R, ...]` blocks. Floats travel as bits, because XLA may widen narrow ones."""
     if blocks.size == 0:
@@ -94,12 +90,12 @@ def _sum_rows(scheme: Scheme, plan: Plan, operands: Sequence[_Operand]) -> jax.A
     row_of_slot, dtype = _rows_of_slots(scheme, plan), operands[0][0].dtype
 
     def term(k: int, rows: jax.Array, weights: jax.Array | None) -> jax.Array:
-        taken = _take(rows, row_of_slot[..., k]).astype(_wide(dtype))
+        taken = _take(rows, row_of_slot[..., k]).astype(_checks.wide_type(dtype))
         return taken if weights is None else taken * _take(weights, row_of_slot[..., k])[..., None]
 
     terms = (term(k, *operand) for k in range(plan.ids.shape[1]) for operand in operands)
     partial_sums = _exchange(scheme.group, functools.reduce(jnp.add, terms).astype(dtype))
-    return partial_sums.sum(0, dtype=_wide(dtype)).astype(dtype)
+    return partial_sums.sum(0, dtype=_checks.wide_type(dtype)).astype(dtype)
 
 
 def _rows_kept(demand: jax.Array, capacity: int, align: int) -> jax.Array:
@@ -202,7 +198,7 @@ def combine(scheme: Scheme, *operands: jax.Array) -> list[jax.Array]:
 
 def spread(scheme: Scheme, *operands: jax.Array, scales: int) -> list[jax.Array]:
     plan, (x, *others) = Plan(*operands[:PLAN_LEAVES]), operands[PLAN_LEAVES:]
-    rows = _to_rows(scheme, plan, [x], scalars=False)[0].astype(_wide(x.dtype))
+    rows = _to_rows(scheme, plan, [x], scalars=False)[0].astype(_checks.wide_type(x.dtype))
     live = plan.expert_index >= 0
     scaled = [jnp.where(live[:, None], rows * w[:, None], 0).astype(x.dtype) for w in others[:scales]]
     dots = [jnp.where(live, (rows * a.astype(rows.dtype)).sum(1), 0) for a in others[scales:]]
