@@ -5,11 +5,13 @@ a call is therefore wrapped in a `shard_map` of its own over the axes that are s
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -98,16 +100,24 @@ class Placement:
             wanted = spec.partition(self.mesh.explicit_axes)
             return jax.sharding.reshard(array, NamedSharding(self.mesh, wanted))
 
-        if self.mesh.explicit_axes:
-            args = each(reshard, in_specs, args)
-        return jax.shard_map(
-            on_device,
+        def empty_part(spec: Spec, array: jax.Array) -> jax.Array:
+            axes = spec.axes + ((),) * (array.ndim - len(spec.axes))
+            shape = [size // self.count(a) for size, a in zip(array.shape, axes, strict=True)]
+            return jnp.zeros(shape, array.dtype)
+
+        shard_map = functools.partial(
+            jax.shard_map,
             mesh=self.mesh,
-            in_specs=jax.tree.map(lambda spec: spec.partition(self.free_axes), in_specs),
             out_specs=jax.tree.map(lambda spec: spec.partition(self.free_axes), out_specs),
             axis_names=frozenset(self.free_axes),
             check_vma=self.check_vma,
-        )(*args)
+        )
+        if not any(leaf.size for leaf in jax.tree.leaves(args)):
+            # XLA cannot compile a shard_map whose operands are all empty.
+            return shard_map(lambda: on_device(*each(empty_part, in_specs, args)), in_specs=())()
+        partitions = jax.tree.map(lambda spec: spec.partition(self.free_axes), in_specs)
+        sharded = each(reshard, in_specs, args) if self.mesh.explicit_axes else args
+        return shard_map(on_device, in_specs=partitions)(*sharded)
 
 
 def varying_axes(value: Any) -> frozenset[Any]:

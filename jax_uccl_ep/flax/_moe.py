@@ -1,7 +1,6 @@
 """The `MoE` module: a softmax top-k router and SwiGLU experts."""
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
 import jax
@@ -13,7 +12,6 @@ import jax_uccl_ep as ep
 from jax_uccl_ep import _checks
 from jax_uccl_ep._capacity import Capacity, check_capacity
 from jax_uccl_ep._group import require_experts, require_open
-from jax_uccl_ep._placement import Spec
 
 
 @jax.tree_util.register_dataclass
@@ -79,8 +77,9 @@ class MoE(nnx.Module):
         self.token_spec, self.dtype = token_spec, dtype
 
         def parameter(*shape: int) -> nnx.Param:
-            spec = Spec((group.axes,) if len(shape) == 3 else ())
-            return nnx.Param(_initial_value(rngs.params(), shape, param_dtype, group.mesh, spec))
+            sharding = jax.NamedSharding(group.mesh, jax.P(group.axes if len(shape) == 3 else None))
+            draw = jax.jit(_draw, static_argnums=(1, 2), out_shardings=sharding)
+            return nnx.Param(draw(rngs.params(), shape, param_dtype))
 
         self.router = parameter(hidden, num_experts)
         self.w_gate = parameter(num_experts, hidden, intermediate)
@@ -98,7 +97,7 @@ class MoE(nnx.Module):
             logits = x.astype(jnp.float32) @ self.router[...].astype(jnp.float32)
             probabilities = jax.nn.softmax(logits)  # [..., E]
             _, ids = lax.top_k(lax.stop_gradient(probabilities), self.top_k)  # [..., K]
-            chosen = ids[..., None] == jnp.arange(self.num_experts)  # [..., K, E]
+            chosen = jax.nn.one_hot(ids, self.num_experts, dtype=bool)  # [..., K, E]
             weights = jnp.where(chosen, probabilities[..., None, :], 0).sum(-1)
         with jax.named_scope("dispatch"):
             tokens, routing = ep.dispatch(
@@ -123,14 +122,6 @@ class MoE(nnx.Module):
         return y, Aux(balance_loss=self.num_experts * (load * importance).sum(), load=load)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _initial_value(
-    key: jax.Array, shape: tuple[int, ...], dtype: Any, mesh: jax.sharding.Mesh, spec: Spec
-) -> jax.Array:
-    """Normal, with a variance of one over the fan-in. Each device draws only its own part."""
-    explicit, auto = (
-        jax.NamedSharding(mesh, spec.partition(axes)) if axes else None
-        for axes in (mesh.explicit_axes, mesh.auto_axes)
-    )
-    values = jax.random.normal(key, shape, jnp.float32, out_sharding=explicit) * shape[-2] ** -0.5
-    return (values if auto is None else lax.with_sharding_constraint(values, auto)).astype(dtype)
+def _draw(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Normal, with a variance of one over the fan-in."""
+    return (jax.random.normal(key, shape, jnp.float32) * shape[-2] ** -0.5).astype(dtype)

@@ -1,0 +1,121 @@
+"""What each process does in test_processes.py. The first argument names the scenario."""
+
+import os
+import signal
+import sys
+import time
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.multihost_utils import sync_global_devices
+from properties import Case
+from support import make_mesh
+
+import jax_uccl_ep as ep
+
+SMALL = {"tokens": 6, "hidden": 5, "top_k": 2, "local_experts": 2, "capacity": 16}
+
+
+def whole_mesh():
+    return make_mesh(expert=jax.device_count(), shuffle=1)
+
+
+def small_case(**changes):
+    return Case(jax.device_count(), **SMALL | changes)
+
+
+def properties():
+    mesh = whole_mesh()
+    for seed, transport in enumerate(["auto", "tcp", "auto", "tcp"]):
+        case, options = Case.draw(seed, mesh.size), {"transport": transport, "lanes": 1 + seed // 2}
+        if seed >= 2:
+            os.environ.update(JAX_UCCL_EP_SHUFFLE_SEED="1", JAX_UCCL_EP_FIRST_COUNT="-5")
+            options["buffer_bytes"] = case.smallest_buffer(mesh, **options)
+        with ep.Group(mesh, "expert", timeout=60, **options) as group:
+            case.check(group, range(6))
+            assert ("shared memory" in group.describe()) == (transport == "auto")
+
+
+def slices_and_subsets():
+    with ep.Group(make_mesh(expert=2, data=2), "expert", timeout=60) as group:
+        Case(2, **SMALL).check(group)
+    if jax.process_index() == 0:  # A group that the other process knows nothing of.
+        with ep.Group(make_mesh(expert=2), "expert", timeout=60) as group:
+            Case(2, **SMALL).check(group)
+
+
+def late():
+    time.sleep(10 * (jax.process_index() == 1))
+    with ep.Group(whole_mesh(), "expert") as group:
+        time.sleep(10 * (jax.process_index() == 0))
+        small_case().check(group)
+
+
+def one_core():
+    assert len(os.sched_getaffinity(0)) == 1
+    for transport in ("auto", "tcp"):
+        with ep.Group(whole_mesh(), "expert", transport=transport, timeout=60) as group:
+            small_case().check(group)
+
+
+def expect_failure(group, case, message):
+    with pytest.raises(Exception, match=message) as caught:
+        case.check(group, [0])
+    assert caught.type in (jax.errors.JaxRuntimeError, ValueError)
+    with pytest.raises(ep.CommunicationError, match=message):
+        group.check()
+
+
+def disagreements():
+    me, mesh = jax.process_index(), make_mesh(expert=2)
+    with pytest.raises(ep.CommunicationError, match="lanes: process 0 has 1, but process 1 has 2"):
+        ep.Group(mesh, "expert", lanes=1 + me)
+    with pytest.raises((ep.CommunicationError, ValueError)[me], match="no-such-nic"):
+        ep.Group(mesh, "expert", interface=(None, "no-such-nic")[me])
+    for transport in ("auto", "tcp"):
+        with ep.Group(mesh, "expert", transport=transport) as group:
+            expect_failure(group, small_case(hidden=5 + me), r"rank 0 .*\[6,5\].* rank 1 .*\[6,6\]")
+        with ep.Group(mesh, "expert", transport=transport) as group:
+            if me == 0:
+                expect_failure(group, small_case(), "rank 1 closed its group")
+    with ep.Group(mesh, "expert") as group:
+        small_case().check(group)
+
+
+def lost(transport, how):
+    group = ep.Group(make_mesh(expert=jax.device_count()), "expert", transport=transport, timeout=3)
+    case = small_case()
+    program = case.program(group)
+    compiled = program.lower(*case.inputs(group, 0, None)[1]).compile()
+    sync_global_devices("compiled")
+    case.check(group, program=compiled)
+    sync_global_devices("checked")
+    if jax.process_index() == 1:
+        os._exit(0) if how == "exit" else os.kill(os.getpid(), signal.SIGSTOP)
+    message = "lost rank 1" if how == "exit" else "timed out after 3 s waiting for rank 1"
+    expect_failure(group, case, message)
+    print("done", flush=True)
+    time.sleep(1)  # The coordinator lives in process 0, and the others may still be reporting.
+    os._exit(0 if how == "exit" else 7)  # An orderly exit would wait for the lost process.
+
+
+def two_hosts(coordinator, me):
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        coordinator, 2, int(me), cluster_detection_method="deactivate", initialization_timeout=60
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        group = ep.Group(whole_mesh(), "expert", timeout=60)
+    assert ["by TCP" in str(warning.message) for warning in caught] == [True]
+    with group:
+        small_case().check(group)
+        assert np.all([group.stats()[key] for key in ("bytes_direct", "bytes_network")])
+        print(group.describe())
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("done")

@@ -1,0 +1,104 @@
+"""`jax-uccl-ep launch` and `jax-uccl-ep bench`."""
+
+import json
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import jax
+import pytest
+from support import environment, launch, make_mesh, python, python_command
+
+from jax_uccl_ep._bench import baselines, exchange, workloads
+from jax_uccl_ep._cli.main import main
+
+WAITING = """
+import os, sys, time, jax.experimental.multihost_utils
+print("pid", os.getpid(), sys.argv[1:], end="\\n" if jax.process_index() == 0 else "")
+jax.experimental.multihost_utils.sync_global_devices("printed")
+if jax.process_index() == 1 and "--fail" in sys.argv:
+    raise KeyError("on purpose")
+time.sleep(200)
+"""
+
+
+def ended(pid):
+    deadline = time.monotonic() + 20
+    while time.monotonic() < deadline:
+        try:
+            if "zombie" in Path(f"/proc/{pid}/status").read_text():
+                return True
+        except OSError:
+            return True
+        time.sleep(0.02)
+    return False
+
+
+@pytest.fixture
+def script(tmp_path):
+    path = tmp_path / "script.py"
+    path.write_text(WAITING)
+    return path
+
+
+def test_one_failure_ends_every_process(script):
+    output = launch(2, script, "--fail", "-n", "a b", status=1, timeout=100)
+    assert "[1] KeyError: 'on purpose'" in output
+    assert "process 1 failed with status 1" in output
+    assert output.count("['--fail', '-n', 'a b']") == 2
+    assert ended(output.partition("[0] pid ")[2].split()[0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_the_launcher(script, number):
+    command = python_command("-m", "jax_uccl_ep", "launch", "-n", 1, script)
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True) as launcher:
+        pid = next(line for line in launcher.stdout if " pid " in line).split()[2]
+        launcher.send_signal(number)
+        assert launcher.wait(30) in (128 + number, -number)
+    assert ended(pid)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("launch -n 0 x.py", "expected a positive integer, got '0'"),
+        ("launch -n 2 missing.py", "there is no file 'missing.py'"),
+        ("bench --ranks 3", "do not divide"),
+        ("bench --top-k 9 --experts 8", "is more than --experts"),
+        ("bench --json /no/such/folder/out.json", "cannot write"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "suites"),
+    [
+        ("--routing real --suite exchange fifo scaling", ["exchange", "scaling", "fifo"]),
+        ("--routing uniform --suite exchange --processes --transport tcp", ["exchange"]),
+    ],
+)
+def test_bench_writes_tables_and_json(tmp_path, options, suites):
+    out = tmp_path / "out.json"
+    small = f"--tokens 8 --hidden 64 --top-k 2 --experts 8 --repeats 1 {options}".split()
+    assert "speed-up" in python("-m", "jax_uccl_ep", "bench", *small, "--json", out)
+    report = json.loads(out.read_text())
+    assert [table["suite"] for table in report["results"]] == suites
+    assert report["setup"]["processes"] == (2 if "--processes" in options else 1)
+    rows = report["results"][0]["rows"]
+    for column, speed_up in rows["speed-up (x)"].items():
+        best = min(rows[name][column] for name in ("all_gather", "all_to_all"))
+        assert speed_up == pytest.approx(best / rows["jax_uccl_ep"][column])
+    assert len(rows["speed-up (x)"]) == 4
+
+
+def test_bench_refuses_to_time_a_wrong_baseline(open_group, monkeypatch):
+    monkeypatch.setattr(baselines, "_weighted_sum", lambda rows, index, _: rows[index[:, 0]])
+    work = workloads.make(make_mesh(expert=2), "uniform", 8, 16, 2, 8, "float32")
+    with jax.numpy_dtype_promotion("standard"), pytest.raises(RuntimeError, match="all_gather is off"):
+        exchange.compare(open_group(2), work, 1, backward=False)

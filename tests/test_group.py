@@ -1,0 +1,200 @@
+"""A group's life in one process: opening, closing, failing, and what it holds."""
+
+import copy
+import functools
+import os
+import re
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_array_equal
+from properties import Case
+from support import (
+    IDS,
+    SCALES,
+    SCRIPTS,
+    WEIGHTS,
+    X,
+    Y,
+    assert_is_f,
+    layer,
+    make_mesh,
+    per_rank,
+    python,
+    run_f,
+)
+
+import jax_uccl_ep as ep
+
+F = (X, IDS, WEIGHTS, SCALES)
+
+
+def test_describe_and_stats(open_group):
+    group = open_group(3, transport="tcp", proxy_threads=2, buffer_bytes=1 << 20, interface="lo")
+    text = group.describe()
+    for part in ("CPU kernels", "tcp on 127.0.0.1", "3 kernel, 6 proxy", "rank 1: tcp to 0, 2"):
+        assert part in text
+    assert f"{group.stats()['bytes_held']} bytes held" in text
+    assert group.stats()["calls"] == 0
+
+
+def test_a_token_crosses_to_a_rank_once(open_group):
+    group = open_group(2)
+    x, ids = np.ones((200, 4096), "float32"), np.repeat([[4, 5, 6, 7], [0, 1, 2, 3]], 100, axis=0)
+    ep.combine(*ep.dispatch(x, ids, group=group, num_experts=8, capacity=400))
+    group.check()
+    assert 1 < group.stats()["bytes_direct"] / (2 * x.nbytes) < 1.01
+
+
+def test_groups_coexist_under_different_names(open_group):
+    first, second = open_group(), open_group(name="second", transport="tcp")
+    with pytest.raises(ValueError, match="already open"):
+        open_group()
+    both = jax.jit(lambda a, b, *f: layer(a, *f) + layer(b, *f), static_argnums=(0, 1))
+    assert_array_equal(both(first, second, *F)[:, 0], 2 * np.array(Y))
+    assert copy.deepcopy(first) is first
+
+
+def test_after_close(open_group, backend):
+    group = open_group(backend=backend)
+    old = jax.jit(functools.partial(layer, group))
+    pending = [old(*F) for _ in range(20)]
+    group.close()
+    group.close()
+    assert_array_equal(pending[-1][:, 0], Y)  # What was launched has been allowed to finish.
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="which is closed"):
+        old(*F).block_until_ready()
+    with pytest.raises(ValueError, match="dispatch: the group is closed"):
+        layer(group, *F)
+    assert_is_f(run_f(open_group(backend=backend)))
+
+
+def test_an_unconnected_group_compiles_the_same_program(open_group):
+    planned = ep.Group(make_mesh(expert=4), "expert", connect=False)
+    compiled = jax.jit(functools.partial(layer, planned)).lower(*F).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes > 0
+    assert "not connected" in planned.describe()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="connect=False"):
+        compiled(*F).block_until_ready()
+    open_group()
+    assert_array_equal(compiled(*F)[:, 0], Y)
+
+
+def test_a_custom_allgather_is_used(open_group):
+    messages = []
+    group = open_group(allgather=lambda message: messages.append(message) or [message])
+    assert messages
+    assert_is_f(run_f(group))
+
+
+def branching(group, first, others):
+    """A program in which rank 1 makes one call and the other ranks make another."""
+
+    def model(x, ids):
+        return lax.cond(lax.axis_index("expert") == 1, first, others, x, ids)
+
+    return lambda: jax.jit(per_rank(group, model))(X, IDS).block_until_ready()
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_timeout_names_the_rank_and_ends_the_group(open_group, transport):
+    group = open_group(timeout=0.5, transport=transport)
+
+    def exchange(x, ids):
+        return ep.combine(*ep.dispatch(x, ids, group=group, num_experts=8, capacity=4))
+
+    message = "timed out after 0.5 s waiting for rank 1 to reach"
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        branching(group, lambda x, ids: x, exchange)()
+    for _ in range(2):
+        with pytest.raises(ep.CommunicationError, match=message):
+            group.check()
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        layer(group, *F).block_until_ready()
+    group.close()
+    assert_is_f(run_f(open_group(transport=transport)))
+
+
+def test_shapes_alternate_with_one_rank_late_each_time(open_group):
+    group = open_group(3, transport="tcp", buffer_bytes=40_000)
+
+    def with_delay(case):
+        program = case.program(group)
+
+        def late(x, rank):
+            def sleep():
+                return jax.pure_callback(lambda x: time.sleep(0.02) or x, x, x) + 0 * x
+
+            return lax.cond(lax.axis_index("expert") == rank[0], sleep, lambda: x)
+
+        run = jax.jit(lambda rank, x, *rest: program(per_rank(group, late)(x, rank), *rest))
+        return case, run
+
+    runs = [with_delay(Case(3, t, h, 2, 2, 6 * t)) for t, h in ((2, 7), (64, 130), (1, 7))]
+    for turn in range(12):
+        case, run = runs[turn % 3]
+        case.check(group, [turn], program=functools.partial(run, np.full(3, turn // 3 % 3)))
+
+
+def holdings():
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm") if path.exists()]
+    return {
+        "threads": sum(name.startswith(("ep-engine", "ep-proxy")) for name in names),
+        "files": len(os.listdir("/proc/self/fd")),
+        "windows": Path("/proc/self/maps").read_text().count("memfd:jax_uccl_ep"),
+    }
+
+
+def test_close_frees_everything(open_group):
+    open_group().close()
+    before = holdings()
+    for transport in ["auto", "tcp"] * 10:
+        with open_group(transport=transport):
+            assert holdings()["windows"] == before["windows"] + 4
+    assert holdings() == before
+
+
+def test_memory_outside_xla_does_not_grow_with_the_batch(open_group):
+    group = open_group(2, buffer_bytes=1 << 20, transport="tcp")
+    for tokens in (64, 6400):
+        x, ids = np.ones((tokens, 1024), "float32"), np.arange(tokens)[:, None] % 2
+        y = ep.combine(*ep.dispatch(x, ids, group=group, num_experts=2, capacity=tokens))
+        assert_array_equal(y, x)
+        mapped = re.findall(r"(\w+)-(\w+) .*memfd:jax_uccl_ep", Path("/proc/self/maps").read_text())
+        assert sum(int(end, 16) - int(start, 16) for start, end in mapped) <= 2 * ((1 << 20) + 4096)
+    assert group.stats()["bytes_network"] > 10 * group.stats()["bytes_held"]
+
+
+def test_the_compilation_cache_hits_in_a_fresh_process(tmp_path):
+    first, second = (
+        python(SCRIPTS / "cached.py", JAX_COMPILATION_CACHE_DIR=str(tmp_path)).split()[-2:]
+        for _ in range(2)
+    )
+    assert first == [second[0], "miss"]
+    assert second[1] == "hit"
+
+
+def test_importing_starts_no_backend_and_leaves_flax_alone():
+    script = """
+import sys, jax, jax_uccl_ep
+jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has started.
+print("flax" in sys.modules, jax.device_count())
+"""
+    assert python("-c", script).split()[-2:] == ["False", "3"]
+
+
+def test_exit_with_an_open_group_and_a_call_that_never_ends():
+    script = """
+import jax, support, jax_uccl_ep as ep
+jax.config.update("jax_num_cpu_devices", 2)
+group = ep.Group(support.make_mesh(expert=2), "expert", timeout=3600)
+send = lambda x, ids: ep.combine(*ep.dispatch(x, ids, group=group, num_experts=8, capacity=16))
+model = lambda x, ids: jax.lax.cond(jax.lax.axis_index("expert"), send, lambda x, _: x, x, ids)
+jax.jit(support.per_rank(group, model))(support.X, support.IDS)
+print("leaving")
+"""
+    assert "leaving" in python("-c", script, timeout=60)

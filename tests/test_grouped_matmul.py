@@ -1,0 +1,80 @@
+"""`grouped_matmul` on one rank's arrays, against a loop in NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jax_uccl_ep as ep
+
+
+@jax.jit
+def with_gradients(rows, w, sizes, cotangent):
+    out, pullback = jax.vjp(lambda rows, w: ep.grouped_matmul(rows, w, sizes), rows, w)
+    return out, *pullback(cotangent)
+
+
+def check(capacity, sizes, dtype, random):
+    rows, cotangent = (random.integers(-2, 3, (capacity, n)).astype(float) for n in (5, 3))
+    w = random.integers(-2, 3, (len(sizes), 5, 3)).astype(float)
+    expected = [np.zeros_like(a) for a in (cotangent, rows, w)]
+    for e, end in enumerate(np.cumsum(sizes)):
+        mine = slice(end - sizes[e], end)
+        expected[0][mine], expected[1][mine] = rows[mine] @ w[e], cotangent[mine] @ w[e].T
+        expected[2][e] = rows[mine].T @ cotangent[mine]
+    rows[sum(sizes) :] = cotangent[sum(sizes) :] = np.nan
+    rows, w, cotangent = (jnp.asarray(a, dtype) for a in (rows, w, cotangent))
+    for actual, exact in zip(with_gradients(rows, w, np.array(sizes), cotangent), expected, strict=True):
+        assert actual.dtype == dtype
+        assert_array_equal(actual.astype("float32"), exact.astype(actual.dtype).astype("float32"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_every_size_of_tile(dtype):
+    random = np.random.default_rng(0)
+    edges = [0, 1, 16, 17, 64, 65, 128, 129, 192, 193, 256, 257, 384, 385, 511, 512, 513, 1024, 1025]
+    for edge in edges:
+        sizes = [int(random.choice(edges)), edge, 0, int(random.choice(edges))]
+        check(3100, sizes, dtype, random)
+        check(3100, [3100 - sum(sizes[1:]), *sizes[1:]], dtype, random)  # Full to the last row.
+
+
+@pytest.mark.parametrize("capacity", [1, 16, 17, 100])
+def test_small_capacities(capacity):
+    random = np.random.default_rng(capacity)
+    for _ in range(20):
+        sizes = random.multinomial(random.integers(capacity + 1), random.dirichlet([0.5] * 3))
+        check(capacity, list(sizes), "float32", random)
+
+
+def test_one_experts_nan_stays_with_it():
+    rows = np.ones((8, 2), "float32")
+    rows[3:5] = np.nan
+    out, _, dw = with_gradients(rows, np.ones((3, 2, 2), "float32"), np.array([3, 2, 3]), rows)
+    assert_array_equal(out, 2 * rows)
+    assert_array_equal(dw[:, 0, 0], [3, np.nan, 3])
+
+
+def test_types_promote():
+    with jax.numpy_dtype_promotion("standard"):
+        out = ep.grouped_matmul(jnp.ones((2, 3), "bfloat16"), jnp.ones((1, 3, 1)), jnp.array([1]))
+    assert_array_equal(out, np.array([[3], [0]], "float32"), strict=True)
+
+
+def test_plain_group_sizes_inside_shard_map(open_group):
+    group = open_group(2)
+    sizes, w = np.array([1, 0, 1, 1]), np.arange(1, 5, dtype="float32").reshape(4, 1, 1)
+    spec = jax.P("expert")
+    f = jax.shard_map(ep.grouped_matmul, mesh=group.mesh, in_specs=spec, out_specs=spec)
+    assert_array_equal(jax.jit(f)(np.ones((4, 1), "float32"), w, sizes)[:, 0], [1, 0, 3, 4])
+
+
+def test_no_loop_copies_the_whole_result():
+    """That would make the work proportional to the capacity times the number of experts."""
+    for dtype in ("float32", "bfloat16"):
+        rows, w = jnp.ones((3000, 8), dtype), jnp.ones((4, 8, 24), dtype)
+        text = jax.jit(ep.grouped_matmul).lower(rows, w, jnp.ones(4, int)).compile().as_text()
+        loops = text[: text.index("\nENTRY")]
+        assert "[3000,24]" in loops
+        assert "[3000,24]{1,0} copy(" not in loops

@@ -1,0 +1,91 @@
+"""Groups that span processes, and hosts that are network namespaces."""
+
+import concurrent.futures
+import contextlib
+import os
+import subprocess
+
+import pytest
+from support import SCRIPTS, environment, launch, python_command, require, require_tool
+
+SCENARIOS = SCRIPTS / "scenarios.py"
+
+
+def play(scenario, *arguments, processes=2, devices=1):
+    output = launch(processes, "--devices", devices, SCENARIOS, scenario, *arguments)
+    assert output.count("] done") == processes, output
+
+
+@pytest.mark.parametrize(("processes", "devices"), [(3, 1), (2, 2)])
+def test_properties_on_every_path(processes, devices):
+    play("properties", processes=processes, devices=devices)
+
+
+def test_slices_across_processes_and_a_mesh_of_one_process():
+    play("slices_and_subsets", devices=2)
+
+
+def test_slow_is_not_dead():
+    play("late")
+
+
+def test_two_jobs_at_once_on_one_core():
+    def job():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # This thread and its children.
+        play("one_core")
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for future in [pool.submit(job) for _ in range(2)]:
+            future.result()
+
+
+def test_processes_that_disagree():
+    play("disagreements")
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize(("how", "status"), [("exit", 0), ("stop", 7)])
+def test_a_lost_process_is_named(transport, how, status):
+    output = launch(2, SCENARIOS, "lost", transport, how, status=status)
+    assert "[0] done" in output, output
+
+
+@contextlib.contextmanager
+def two_namespaces():
+    """Two hosts joined by one cable, and by nothing else."""
+    require_tool("ip")
+    names = [f"uccl-ep-{os.getpid()}-{i}" for i in range(2)]
+
+    def ip(command, check=True):
+        return subprocess.run(["ip", *command.split()], check=check, capture_output=True, timeout=30)
+
+    try:
+        made = [ip(f"netns add {name}", check=False).returncode == 0 for name in names]
+        require(all(made), "needs the right to make network namespaces")
+        ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+        for i, name in enumerate(names):
+            ip(f"-n {name} address add 192.0.2.{i + 1}/24 dev cable")
+            ip(f"-n {name} link set cable up")
+            ip(f"-n {name} link set lo up")
+        yield names
+    finally:
+        for name in names:
+            ip(f"netns delete {name}", check=False)
+
+
+def test_two_hosts_find_their_addresses_and_mix_both_paths():
+    def host(i, name):
+        command = python_command(SCENARIOS, "two_hosts", "192.0.2.1:7000", i)
+        unproxied = {k: v for k, v in environment().items() if not k.lower().endswith("_proxy")}
+        return subprocess.run(
+            ["ip", "netns", "exec", name, *command],
+            env=unproxied,
+            capture_output=True,
+            text=True,
+            timeout=180,
+        )
+
+    with two_namespaces() as names, concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for i, result in enumerate(pool.map(host, range(2), names)):
+            assert result.returncode == 0, result.stderr
+            assert f"tcp on 192.0.2.{i + 1}" in result.stdout

@@ -1,0 +1,69 @@
+// The arithmetic of layout.h.
+#include "xla_ffi/layout.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+namespace uccl_ep {
+namespace {
+
+TEST(WindowLayout, RingsAreDisjointAndTheSuggestedSizeIsTheLeastThatFits) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 2000; ++trial) {
+    WindowLayout layout{static_cast<uint32_t>(2 + random() % 600),
+                        static_cast<uint32_t>(1 + random() % 5), random() % 2 == 0};
+    const uint64_t record = kUnit * (1 + random() % (1 << random() % 17));
+    layout.buffer_bytes = layout.buffer_bytes_for(record) - 1;
+    ASSERT_LT(layout.lane_bytes(), record);
+    layout.buffer_bytes += 1;
+    ASSERT_GE(layout.lane_bytes(), record);
+    layout.buffer_bytes += random() % (1 << random() % 24);
+    ASSERT_GE(layout.lane_bytes(), record) << "a larger buffer must not fit less";
+    ASSERT_LE(layout.data_bytes(), layout.buffer_bytes);
+
+    std::vector<RingPlace> rings{layout.farewell(), layout.control()};
+    for (uint32_t set = 0; set < WindowLayout::kSets; ++set) {
+      rings.push_back(layout.header(set));
+      for (uint32_t lane = 0; lane < layout.lanes; ++lane) rings.push_back(layout.lane(set, lane));
+    }
+    uint64_t end = 0;
+    for (uint32_t i = 0; i < layout.rings(); ++i) {
+      ASSERT_EQ(rings.at(i).index, i);
+      ASSERT_GE(rings[i].offset, end);
+      ASSERT_GT(rings[i].bytes, 0u);
+      ASSERT_EQ((rings[i].offset | rings[i].bytes) % kUnit, 0u);
+      end = rings[i].offset + rings[i].bytes;
+    }
+    ASSERT_LE(end, layout.data_bytes() / layout.regions());
+  }
+}
+
+TEST(WindowLayout, OffsetsPastFourGibibytesSurviveACommand) {
+  const WindowLayout layout{4097, 1, true, uint64_t{64} << 30};
+  const uint64_t last = layout.outbound(0, 4096);
+  EXPECT_EQ(last, (uint64_t{64} << 30) - (8 << 20));
+  const Command command{.peer = 4096, .source = static_cast<uint32_t>(last / kUnit)};
+  EXPECT_EQ(Command::unpack(command.pack(0)).source * kUnit, last);
+}
+
+TEST(Trim, EqualsDealingBlocksOutInTurn) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 5000; ++trial) {
+    const int32_t align = 1 + random() % 4, capacity = align * (random() % 30);
+    std::vector<int32_t> demand(1 + random() % 6), dealt(demand.size());
+    for (int32_t& n : demand) n = random() % (1 << random() % 6);
+    for (int32_t room = capacity, round = 0; round < 32; ++round) {
+      for (size_t e = 0; e < demand.size() && room > 0; ++e) {
+        if (dealt[e] == demand[e]) continue;
+        dealt[e] = std::min(dealt[e] + align, demand[e]);
+        room -= align;
+      }
+    }
+    trim_to_capacity(demand.data(), demand.size(), capacity, align);
+    ASSERT_EQ(demand, dealt);
+  }
+}
+
+}  // namespace
+}  // namespace uccl_ep

@@ -1,0 +1,200 @@
+// Every variant of the row kernels against scalar code that follows the rules in rows.h.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "xla_ffi/cpu/processor.h"
+#include "xla_ffi/cpu/rows_generic.h"
+
+namespace uccl_ep::cpu {
+namespace {
+
+using Bytes = std::vector<std::byte>;
+
+// The shape of the AVX-512 variant, in code that runs on any processor.
+constexpr RowKernels kWideKernels = make_row_kernels<GenericIsa<64>>("generic512");
+
+std::vector<const RowKernels*> variants() {
+  auto all = supported_row_kernels();
+  all.push_back(&kWideKernels);
+  return all;
+}
+
+// A 16-bit float format, by arithmetic and search, with none of the kernels' bit tricks.
+template <int kFractionBits, int kBias>
+struct Narrow {
+  using Stored = uint16_t;
+  using Wide = float;
+  static constexpr int kInfinity = 0x7fff >> kFractionBits << kFractionBits;
+
+  static double magnitude(int bits) {
+    const int exponent = bits >> kFractionBits, fraction = bits & ((1 << kFractionBits) - 1);
+    return std::ldexp(fraction + (exponent > 0 ? 1 << kFractionBits : 0),
+                      std::max(exponent, 1) - kBias - kFractionBits);
+  }
+  static float widen(uint16_t stored) {
+    const int bits = stored & 0x7fff;
+    const float value = bits > kInfinity ? NAN : bits == kInfinity ? INFINITY : magnitude(bits);
+    return stored & 0x8000 ? -value : value;
+  }
+  static uint16_t narrow(float value) {
+    if (std::isnan(value)) return 0xffff;
+    int below = 0;
+    for (int step = 0x4000; step > 0; step /= 2) {
+      if (below + step < kInfinity && magnitude(below + step) <= std::abs(value)) below += step;
+    }
+    const double middle = (magnitude(below) + magnitude(below + 1)) / 2;
+    const bool up = std::abs(value) > middle || (std::abs(value) == middle && below % 2 == 1);
+    return (below + up) | (std::signbit(value) ? 0x8000 : 0);
+  }
+};
+
+template <typename T, typename Bits>
+struct Plain {
+  using Stored = Bits;
+  using Wide = T;
+  static T widen(Bits stored) { return std::bit_cast<T>(stored); }
+  static Bits narrow(T value) { return std::isnan(value) ? ~Bits{0} : std::bit_cast<Bits>(value); }
+};
+
+struct F16 : Narrow<10, 15> {
+  static constexpr Element kElement = Element::kF16;
+};
+struct BF16 : Narrow<7, 127> {
+  static constexpr Element kElement = Element::kBF16;
+};
+struct F32 : Plain<float, uint32_t> {
+  static constexpr Element kElement = Element::kF32;
+};
+struct F64 : Plain<double, uint64_t> {
+  static constexpr Element kElement = Element::kF64;
+};
+
+template <typename T>
+const std::byte* bytes_of(const T* data) {
+  return reinterpret_cast<const std::byte*>(data);
+}
+
+template <typename Format>
+class RowsTest : public testing::Test {
+ protected:
+  using Wide = typename Format::Wide;
+  using Row = std::vector<typename Format::Stored>;
+
+  Wide random_number() { return std::normal_distribution<Wide>()(random_); }
+
+  Row random_row(size_t width) {
+    Row row(width);
+    std::ranges::generate(row, [&] { return Format::narrow(random_number()); });
+    return row;
+  }
+
+  static void expect_sum(const std::vector<Row>& rows, const std::vector<Wide>& weights) {
+    const size_t width = rows[0].size(), bytes = width * sizeof(rows[0][0]);
+    std::vector<Term> terms;
+    for (size_t t = 0; t < rows.size(); ++t) {
+      terms.push_back({bytes_of(rows[t].data()), weights[t] == 1 ? nullptr : bytes_of(&weights[t])});
+    }
+    Row expected(width);
+    for (size_t i = 0; i < width; ++i) {
+      Wide total = -0.0;
+      for (size_t t = 0; t < rows.size(); ++t) {
+        total = std::fma(weights[t], Format::widen(rows[t][i]), total);
+      }
+      expected[i] = Format::narrow(total);
+    }
+    for (const RowKernels* kernels : variants()) {
+      for (size_t misalignment : {0, 8}) {
+        Bytes buffer(bytes + 3 * kLine, std::byte{0x55});
+        std::byte* out = &buffer[-reinterpret_cast<uintptr_t>(buffer.data()) % kLine + misalignment];
+        kernels->arithmetic[static_cast<int>(Format::kElement)].sum(out, terms.data(), terms.size(),
+                                                                    bytes, Store::kStream);
+        kernels->fence();
+        ASSERT_EQ(std::memcmp(out, expected.data(), bytes), 0) << kernels->name << ", " << width;
+        ASSERT_EQ(std::count(out + bytes, out + bytes + kLine, std::byte{0x55}), 64);
+      }
+    }
+  }
+
+  std::mt19937_64 random_{0};
+};
+
+using Formats = testing::Types<F16, BF16, F32, F64>;
+TYPED_TEST_SUITE(RowsTest, Formats);
+
+constexpr size_t kWidths[] = {1, 3, 7, 8, 15, 16, 33, 64, 127, 128, 255, 256, 257, 576, 2880};
+
+TYPED_TEST(RowsTest, SumsInOrderAtEveryWidth) {
+  for (size_t width : kWidths) {
+    this->expect_sum({this->random_row(width), this->random_row(width), this->random_row(width)},
+                     {this->random_number(), 1, this->random_number()});
+  }
+}
+
+TYPED_TEST(RowsTest, RoundsEveryKindOfValue) {
+  // All 16-bit patterns, or their like in a wider type: zeros, subnormals, infinities and NaNs.
+  typename TestFixture::Row row(1 << 16);
+  for (uint64_t i = 0; i < row.size(); ++i) row[i] = i << (8 * sizeof(row[0]) - 16);
+  for (float weight : {1.0f, 0.5f, 1.5f, -0.3f, 0.0f, 1.0005f, 1e-4f, 3e4f}) {
+    this->expect_sum({row}, {weight});
+  }
+}
+
+TYPED_TEST(RowsTest, DotsInOneOrderAtEveryWidth) {
+  using Wide = typename TestFixture::Wide;
+  for (size_t width : kWidths) {
+    const auto a = this->random_row(width), b = this->random_row(width);
+    Wide sums[256] = {};
+    for (size_t i = 0; i < width; ++i) {
+      sums[i % 256] = std::fma(TypeParam::widen(a[i]), TypeParam::widen(b[i]), sums[i % 256]);
+    }
+    for (size_t half = 128; half > 0; half /= 2) {
+      for (size_t i = 0; i < half; ++i) sums[i] += sums[i + half];
+    }
+    for (const RowKernels* kernels : variants()) {
+      Wide result = 0;
+      kernels->arithmetic[static_cast<int>(TypeParam::kElement)].dot(
+          reinterpret_cast<std::byte*>(&result), bytes_of(a.data()), bytes_of(b.data()),
+          width * sizeof(a[0]));
+      EXPECT_EQ(result, sums[0]) << kernels->name << ", " << width;
+    }
+  }
+}
+
+TEST(Rows, CopiesAndZeroesExactlyTheBytesAskedFor) {
+  Bytes source(1200);
+  for (size_t i = 0; i < source.size(); ++i) source[i] = std::byte(i % 251 + 1);
+  for (const RowKernels* kernels : variants()) {
+    for (size_t offset = 0; offset < 66; ++offset) {
+      for (size_t bytes : {0, 1, 255, 256, 257, 1000}) {
+        Bytes out(1200, std::byte{0xff}), expected = out;
+        std::copy_n(&source[1], bytes, &expected[offset]);
+        kernels->copy(&out[offset], &source[1], bytes, Store::kStream);
+        kernels->fence();
+        ASSERT_EQ(out, expected) << kernels->name;
+        std::fill_n(&expected[offset], bytes, std::byte{0});
+        kernels->zero(&out[offset], bytes, Store::kStream);
+        kernels->fence();
+        ASSERT_EQ(out, expected) << kernels->name;
+      }
+    }
+  }
+}
+
+TEST(Rows, ClearFindsALoneByteAnywhere) {
+  constexpr size_t kBytes = (5 << 20) + 77;
+  Bytes data(kBytes + 1);
+  data.back() = std::byte{1};
+  for (size_t at : {size_t{0}, size_t{4095}, size_t{4096}, size_t{2} << 20, kBytes - 1}) {
+    data[at] = data[std::min(at + (2 << 20), kBytes - 1)] = std::byte{1};
+    clear(data.data(), kBytes, Store::kCached);
+    EXPECT_EQ(std::ranges::find(data, std::byte{1}) - data.begin(), static_cast<int64_t>(kBytes));
+  }
+}
+
+}  // namespace
+}  // namespace uccl_ep::cpu
