@@ -1,8 +1,8 @@
 """Trains a small byte-level mixture-of-experts transformer on a data x expert mesh.
 
-    python examples/train_lm.py                          # virtual devices in one process
-    jax-uccl-ep launch -n 2 examples/train_lm.py         # processes that share memory
-    jax-uccl-ep launch -n 2 examples/train_lm.py --transport tcp   # through the proxies
+python examples/train_lm.py                          # virtual devices in one process
+jax-uccl-ep launch -n 2 examples/train_lm.py         # processes that share memory
+jax-uccl-ep launch -n 2 examples/train_lm.py --transport tcp   # through the proxies
 """
 
 import argparse

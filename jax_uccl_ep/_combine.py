@@ -118,7 +118,10 @@ def _combine_types(*operands: ShapedArray, scheme: Scheme) -> list[ShapedArray]:
 def _spread_types(*operands: ShapedArray, scheme: Scheme, scales: int) -> list[ShapedArray]:
     plan, (x, *others) = split_plan(operands)
     (capacity,) = plan.expert_index.shape
-    rows, dots = array_type(x, (capacity, x.shape[1])), array_type(x, (capacity,), _checks.wide_type(x.dtype))
+    rows, dots = (
+        array_type(x, (capacity, x.shape[1])),
+        array_type(x, (capacity,), _checks.wide_type(x.dtype)),
+    )
     return [rows] * scales + [dots] * (len(others) - scales)
 
 
@@ -149,7 +152,9 @@ def _combine_transpose(cotangents: Any, *operands: Any, scheme: Scheme) -> list[
     by_rows, by_weights = _spread(
         scheme, plan, x, _where_linear(rows, weights), _where_linear(weights, rows)
     )
-    return [None] * PLAN_LEAVES + [c for pair in zip(by_rows, by_weights, strict=True) for c in pair]
+    return [None] * PLAN_LEAVES + [
+        c for pair in zip(by_rows, by_weights, strict=True) for c in pair
+    ]
 
 
 def _spread_jvp(primals: Any, tangents: Any, *, scheme: Scheme, scales: int) -> tuple[Any, Any]:
@@ -158,7 +163,9 @@ def _spread_jvp(primals: Any, tangents: Any, *, scheme: Scheme, scales: int) -> 
     dx, *changes = nonzero(tangents[PLAN_LEAVES:])
     by_x = sum(_spread(scheme, plan, dx, others[:scales], others[scales:]), [])
     by_others = sum(_spread(scheme, plan, x, changes[:scales], changes[scales:]), [])
-    totals = [b if a is None else a if b is None else a + b for a, b in zip(by_x, by_others, strict=True)]
+    totals = [
+        b if a is None else a if b is None else a + b for a, b in zip(by_x, by_others, strict=True)
+    ]
     return results, or_zeros(totals, results)
 
 

@@ -13,10 +13,14 @@ def is_tracing() -> bool:
     return not core.trace_state_clean()
 
 
-def vmapped_mesh_axes() -> frozenset[str]:
-    """The mesh axes that an enclosing `vmap` has taken for its batch."""
-    env = core.get_axis_env()
-    return frozenset(map(str, env.spmd_axis_names | env.explicit_mesh_axis_names))
+def spmd_vmapped_axes() -> frozenset[str]:
+    """The mesh axes that an enclosing `vmap` has taken for its batch by `spmd_axis_name`."""
+    return frozenset(map(str, core.get_axis_env().spmd_axis_names))
+
+
+def explicitly_vmapped_axes() -> frozenset[str]:
+    """The Explicit mesh axes that shard the batch of an enclosing `vmap`."""
+    return frozenset(map(str, core.get_axis_env().explicit_mesh_axis_names))
 
 
 def key_value_store() -> Any:

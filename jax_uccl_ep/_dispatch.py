@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
-from jax.interpreters import ad
+from jax.custom_derivatives import SymbolicZero
 
 from jax_uccl_ep import _checks
 from jax_uccl_ep._capacity import Capacity, check_capacity, rows_per_rank
 from jax_uccl_ep._group import Group, require_experts, require_open
 from jax_uccl_ep._placement import Placement, place_tokens, varying_axes
-from jax_uccl_ep._primitive import array_type, define_exchange, nonzero, or_zeros, split_plan, vary
+from jax_uccl_ep._primitive import array_type, define_exchange, split_plan, vary
 from jax_uccl_ep._routing import ROUTING_NAME, TOKENS_NAME, Routing, Scheme
-from jax_uccl_ep._scatter import as_vectors, move, row_types, scatter_p
+from jax_uccl_ep._scatter import as_vectors, row_types, scatter, value_specs
 
 _INT32 = np.iinfo(np.int32)
 
@@ -85,9 +85,8 @@ def dispatch(
     ids = _checked_ids(expert_ids)
     leaves, tree = _checks.token_leaves("dispatch: x", x, ids.shape[:-1])
     placement = place_tokens("dispatch", group, leaves[0], token_spec)
-    rows, routing = _dispatch(
-        placement, scheme, capacity, drop, leaves, ids, _checked_weights(weights, ids)
-    )
+    values = [_checked_weights(weights, ids), *leaves]
+    rows, routing = _dispatch(placement, scheme, capacity, drop, ids, values)
     return tree.unflatten(rows), routing
 
 
@@ -128,40 +127,65 @@ def _checked_weights(weights: Any, ids: jax.Array) -> jax.Array | None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _dispatch(
+    placement: Placement, scheme: Scheme, capacity: Capacity, drop: bool, ids: Any, values: Any
+) -> tuple[list[jax.Array], Routing]:
+    """`values` are the weights, or None, and then the leaves of `x`."""
+    weights, *leaves = values
+    if weights is not None:
+        weights = weights.astype(_checks.wide_type(*(leaf.dtype for leaf in leaves)))
+    rows, routing = _route(placement, scheme, capacity, drop, ids, [weights, *leaves])
+    return checkpoint_name(rows, TOKENS_NAME), checkpoint_name(routing, ROUTING_NAME)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def _route(
+    placement: Placement, scheme: Scheme, capacity: Capacity, drop: bool, ids: Any, values: Any
+) -> tuple[list[jax.Array], Routing]:
+    def on_rank(ids: jax.Array, values: Any) -> Any:
+        rows, routing = _dispatch_on_rank(scheme, capacity, drop, ids, *values)
+        return rows, dataclasses.replace(routing, _token_axes=placement.token_axes)
+
+    token_specs, (ranks, *row_specs) = value_specs(placement, values)
+    specs: dict[str, Any] = {field.name: ranks for field in dataclasses.fields(Routing)}
+    specs.update(kept=token_specs[0], _scheme=scheme, _token_axes=placement.token_axes)
+    return placement.run(
+        on_rank, (ids, values), (token_specs[0], token_specs), (row_specs, Routing(**specs))
+    )
+
+
+@functools.partial(_route.defjvp, symbolic_zeros=True)
+def _route_jvp(
     placement: Placement,
     scheme: Scheme,
     capacity: Capacity,
     drop: bool,
-    leaves: list[jax.Array],
-    ids: jax.Array,
-    weights: jax.Array | None,
-) -> tuple[list[jax.Array], Routing]:
-    def on_rank(leaves: list[jax.Array], ids: jax.Array, weights: jax.Array | None) -> Any:
-        rows, routing = _dispatch_on_rank(scheme, capacity, drop, leaves, ids, weights)
-        return rows, dataclasses.replace(routing, _token_axes=placement.token_axes)
-
-    widths = [placement.width_axes(leaf) for leaf in leaves]
-    slots: Any = placement.tokens(ids.ndim - 1)
-    ranks: Any = placement.ranks()
-    routing_specs = Routing(
-        **{f.name: ranks for f in dataclasses.fields(Routing)}
-        | {"kept": slots, "_scheme": scheme, "_token_axes": placement.token_axes}
+    primals: Any,
+    tangents: Any,
+) -> tuple[Any, Any]:
+    """The routing is constant, and the tangents follow it."""
+    _, routing = results = _route(placement, scheme, capacity, drop, *primals)
+    zero_rows, zero_routing = jax.tree.map(
+        lambda leaf: SymbolicZero(jax.typeof(leaf).to_tangent_aval()), results
     )
-    return placement.run(
-        on_rank,
-        (leaves, ids, weights),
-        in_specs=([placement.tokens(ids.ndim - 1, width) for width in widths], slots, slots),
-        out_specs=([placement.ranks((), width) for width in widths], routing_specs),
-    )
+    changes = [
+        t if isinstance(t, jax.Array) and t.dtype in _checks.FLOATS else None for t in tangents[1]
+    ]
+    if all(change is None for change in changes):
+        return results, (zero_rows, zero_routing)
+    # Named here too, or a policy that saves the routing would still redo the dispatch for this.
+    moved = scatter(placement, scheme, checkpoint_name(routing._plan, ROUTING_NAME), changes)
+    zeros = [zero_routing.weights, *zero_rows]
+    weights, *rows = (zero if m is None else m for m, zero in zip(moved, zeros, strict=True))
+    return results, (rows, dataclasses.replace(zero_routing, weights=weights))
 
 
 def _dispatch_on_rank(
     scheme: Scheme,
     capacity: Capacity,
     drop: bool,
-    leaves: list[jax.Array],
     ids: jax.Array,
     weights: jax.Array | None,
+    *leaves: jax.Array,
 ) -> tuple[list[jax.Array], Routing]:
     ranks, tokens, top_k = scheme.group.size, math.prod(ids.shape[:-1]), ids.shape[-1]
     most_rows = ranks * tokens * top_k + (scheme.local_experts + 1) * (scheme.align - 1)
@@ -179,7 +203,7 @@ def _dispatch_on_rank(
         align=scheme.align,
     )
     wide = _checks.wide_type(*(leaf.dtype for leaf in leaves))
-    scalars = jnp.ones(ids.shape, wide) if weights is None else weights.astype(wide)
+    scalars = jnp.ones(ids.shape, wide) if weights is None else weights
     scheme.require_fit("dispatch", top_k, leaves, scalars)
 
     # The plan depends on the ids alone. So it stays the same along an axis that only shards H.
@@ -201,7 +225,7 @@ def _dispatch_on_rank(
         _scheme=scheme,
         _token_axes=None,
     )
-    return checkpoint_name(row_leaves, TOKENS_NAME), checkpoint_name(routing, ROUTING_NAME)
+    return row_leaves, routing
 
 
 def _dispatch_types(
@@ -214,14 +238,3 @@ def _dispatch_types(
 
 
 dispatch_p = define_exchange("dispatch", _dispatch_types)
-
-
-def _dispatch_jvp(primals: Any, tangents: Any, *, scheme: Scheme, **params: Any) -> tuple[Any, Any]:
-    results = dispatch_p.bind(*primals, scheme=scheme, **params)
-    # Named here too, or a policy that saves the routing would still redo the dispatch for this.
-    plan = checkpoint_name(split_plan(results)[0], ROUTING_NAME)
-    moved = move(scatter_p, scheme, plan, nonzero(tangents[1:]))
-    return results, or_zeros([None] * (len(results) - len(moved)) + moved, results)
-
-
-ad.primitive_jvps[dispatch_p] = _dispatch_jvp

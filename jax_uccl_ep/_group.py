@@ -136,7 +136,9 @@ class Group:
             return "\n".join([*lines, "backend: XLA's collectives"])
         lines.append(f"backend: CPU kernels ({native.cpu_kernels()})")
         if self._connection is None:
-            return "\n".join([*lines, f"not connected; would hold {self.buffer_bytes} bytes a rank"])
+            return "\n".join(
+                [*lines, f"not connected; would hold {self.buffer_bytes} bytes a rank"]
+            )
         networked = sum(native.Path.TCP in paths for paths in self._connection.paths.values())
         lines += [
             f"network: {f'tcp on {self._connection.tcp_host}' if networked else 'none'}",
@@ -239,7 +241,9 @@ _PATH_NAMES = {
 
 @functools.partial(jax.jit, static_argnums=0)
 def _marker(mesh: jax.sharding.Mesh) -> jax.Array:
-    return jax.shard_map(lambda: jnp.zeros((), "int32"), mesh=mesh, in_specs=(), out_specs=jax.P())()
+    return jax.shard_map(
+        lambda: jnp.zeros((), "int32"), mesh=mesh, in_specs=(), out_specs=jax.P()
+    )()
 
 
 def require_open(where: str, group: Any) -> Group:

@@ -58,7 +58,8 @@ class Placement:
 
     @property
     def free_axes(self) -> Axes:
-        return tuple(a for a in self.mesh.axis_names if a not in self.mesh.manual_axes)
+        taken = _compat.explicitly_vmapped_axes().union(self.mesh.manual_axes)
+        return tuple(a for a in self.mesh.axis_names if a not in taken)
 
     @property
     def shard_axes(self) -> Axes:
@@ -105,6 +106,10 @@ class Placement:
             shape = [size // self.count(a) for size, a in zip(array.shape, axes, strict=True)]
             return jnp.zeros(shape, array.dtype)
 
+        if self.mesh.manual_axes and self.check_vma:
+            # JAX gives the residuals of such an inner shard_map specs that name the outer axes, and
+            # then cannot lower it. Under `checkpoint` the only residuals are the arguments.
+            on_device = jax.checkpoint(on_device, prevent_cse=False)
         shard_map = functools.partial(
             jax.shard_map,
             mesh=self.mesh,
@@ -174,7 +179,7 @@ def _default_token_axes(here: Placement, group: Group, x: jax.Array) -> tuple[Ax
     *own, width = sharding_of(x)
     if set(group.axes) <= set(sum(own, ())):
         return tuple(own)
-    taken = _compat.vmapped_mesh_axes().union(width).difference(group.axes)
+    taken = _compat.spmd_vmapped_axes().union(width).difference(group.axes)
     return (tuple(a for a in here.free_axes if a not in taken),)
 
 

@@ -4,6 +4,7 @@ They are pure. An effect would make `checkpoint` save their results in place of 
 and they need none: row order is deterministic, and the runtime orders the calls itself.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_uccl_ep._backends import native, xla
-from jax_uccl_ep._placement import varying_axes
+from jax_uccl_ep._placement import Placement, Spec, varying_axes
 from jax_uccl_ep._routing import PLAN_LEAVES, Plan, Scheme
 
 
@@ -61,6 +62,34 @@ def or_zeros(tangents: Iterable[jax.Array | None], primals: Iterable[jax.Array])
     ]
 
 
+def _batch(
+    primitive: Primitive, axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> tuple[Any, Any]:
+    mapped = [i for i, dim in enumerate(dims) if dim is not None]
+
+    def each_element(*args: jax.Array) -> Any:
+        if not mapped:
+            return primitive.bind(*args, **params)
+        # A batch that is spread over a mesh axis makes every operand vary along it.
+        spread = {*(axis.spmd_name or ()), *(axis.explicit_mesh_axis or ())}
+        spread &= set().union(*(varying_axes(args[i]) for i in mapped))
+
+        def one(element: dict[int, jax.Array]) -> Any:
+            operands = (vary(element.get(i, arg), spread) for i, arg in enumerate(args))
+            return primitive.bind(*operands, **params)
+
+        return lax.map(one, {i: args[i] for i in mapped})
+
+    args = tuple(a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True))
+    if axis.explicit_mesh_axis:  # The one kind of axis that the call's own shard_map had to leave.
+        batch = Spec((tuple(axis.explicit_mesh_axis),) if mapped else ())
+        specs = tuple(Spec() if dim is None else batch for dim in dims)
+        results = Placement.per_rank().run(each_element, args, specs, batch)
+    else:
+        results = each_element(*args)
+    return results, [0 if mapped else None] * len(results)
+
+
 def define(name: str, result_types: Callable[..., Any], lowering: Callable[..., Any]) -> Primitive:
     """A primitive with several results, which `vmap` runs once for each element."""
     primitive = Primitive(f"ep_{name}")
@@ -68,22 +97,7 @@ def define(name: str, result_types: Callable[..., Any], lowering: Callable[..., 
     primitive.def_abstract_eval(result_types)
     mlir.register_lowering(primitive, mlir.lower_fun(lowering, multiple_results=True))
 
-    def batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-        mapped = {i: jnp.moveaxis(args[i], d, 0) for i, d in enumerate(dims) if d is not None}
-        if not mapped:
-            results = primitive.bind(*args, **params)
-            return results, [None] * len(results)
-        # `spmd_axis_name` makes the batched operands vary along a further axis.
-        spread = set(axis.spmd_name or ()) & set().union(*map(varying_axes, mapped.values()))
-
-        def one(element: dict[int, jax.Array]) -> Any:
-            operands = (vary(element.get(i, arg), spread) for i, arg in enumerate(args))
-            return primitive.bind(*operands, **params)
-
-        results = lax.map(one, mapped)
-        return results, [0] * len(results)
-
-    batching.fancy_primitive_batchers[primitive] = batch
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     return primitive
 
 

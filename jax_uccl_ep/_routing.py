@@ -1,6 +1,7 @@
 """`Routing`: where a dispatch put each token."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +41,7 @@ class Scheme:
         return self.num_experts // self.group.size
 
     def require_fit(
-        self, where: str, top_k: int, vectors: list[jax.Array], scalars: jax.Array | None = None
+        self, where: str, top_k: int, vectors: Sequence[jax.Array], scalars: jax.Array | None = None
     ) -> None:
         """Refuses a token wider than a lane. Only a dispatch has `scalars`, and is routed."""
         layout = self.group._layout

@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_uccl_ep import _checks
-from jax_uccl_ep._placement import Placement, place_routing
+from jax_uccl_ep._placement import Placement, Spec, place_routing
 from jax_uccl_ep._primitive import (
     array_type,
     define_exchange,
@@ -47,24 +47,30 @@ def dispatch_like(other: Any, routing: Routing) -> Any:
     routing = require_routing("dispatch_like", routing)
     placement = place_routing("dispatch_like", routing)
     leaves, tree = _checks.token_leaves("dispatch_like: other", other, routing.kept.shape[:-1])
-    return tree.unflatten(_dispatch_like(placement, routing._scheme, routing._plan, leaves))
+    _, *rows = scatter(placement, routing._scheme, routing._plan, [None, *leaves])
+    return tree.unflatten(checkpoint_name(rows, TOKENS_NAME))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _dispatch_like(
-    placement: Placement, scheme: Scheme, plan: Plan, leaves: list[jax.Array]
-) -> list[jax.Array]:
-    def on_rank(plan: Plan, leaves: list[jax.Array]) -> list[jax.Array]:
-        scheme.require_fit("dispatch_like", plan.ids.shape[1], leaves)
-        _, *rows = move(scatter_p, scheme, plan, [None, *map(as_vectors, leaves)])
-        return checkpoint_name(rows, TOKENS_NAME)
+def scatter(placement: Placement, scheme: Scheme, plan: Plan, values: Values) -> list[Any]:
+    """Takes values that have the tokens' leading axes to rows, from wherever it is called."""
 
-    widths = [placement.width_axes(leaf) for leaf in leaves]
-    return placement.run(
-        on_rank,
-        (plan, leaves),
-        in_specs=(placement.ranks(), [placement.tokens(leaves[0].ndim - 1, w) for w in widths]),
-        out_specs=[placement.ranks((), width) for width in widths],
+    def on_rank(plan: Plan, values: Values) -> list[Any]:
+        vectors = [value for value in values[1:] if value is not None]
+        scheme.require_fit("dispatch_like", plan.ids.shape[1], vectors)
+        return move(scatter_p, scheme, plan, jax.tree.map(as_vectors, values))
+
+    token_specs, row_specs = value_specs(placement, values)
+    return placement.run(on_rank, (plan, values), (placement.ranks(), token_specs), row_specs)
+
+
+def value_specs(placement: Placement, values: Values) -> tuple[list[Spec], list[Spec]]:
+    """How a list of values is cut at the tokens, and how at the rows."""
+    leading = next(value.ndim - 1 for value in values if value is not None)
+    widths = [() if value is None else placement.width_axes(value) for value in values[1:]]
+    return (
+        [placement.tokens(leading, width) for width in [(), *widths]],
+        [placement.ranks(), *(placement.ranks((), width) for width in widths)],
     )
 
 
@@ -125,7 +131,9 @@ def _transpose(
     opposite: Primitive, cotangents: Any, *operands: Any, scheme: Scheme, scalars: bool
 ) -> list[Any]:
     plan, values = split_plan(operands)
-    wanted = [c if ad.is_undefined_primal(v) else None for c, v in zip(cotangents, values, strict=True)]
+    wanted = [
+        c if ad.is_undefined_primal(v) else None for c, v in zip(cotangents, values, strict=True)
+    ]
     return [None] * PLAN_LEAVES + _move_nonzero(opposite, scheme, plan, wanted, scalars)
 
 

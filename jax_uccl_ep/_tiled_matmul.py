@@ -61,7 +61,9 @@ def _bits(array: jax.Array) -> jax.Array:
 
 
 def _slice(array: jax.Array, first: jax.Array, size: int) -> jax.Array:
-    return lax.bitcast_convert_type(lax.dynamic_slice_in_dim(_bits(array), first, size), array.dtype)
+    return lax.bitcast_convert_type(
+        lax.dynamic_slice_in_dim(_bits(array), first, size), array.dtype
+    )
 
 
 def _dot(a: jax.Array, b: jax.Array, contracting: tuple[int, int]) -> jax.Array:

@@ -114,7 +114,11 @@ void Endpoint::start_proxies(std::span<const Route> routes, Deadline deadline) {
 }
 
 void Endpoint::close(Deadline deadline) {
-  for (const auto& proxy : proxies_) proxy->stop(deadline);
+  // No connection closes until all are drained, or a peer could take one's end for a loss while
+  // our last words are still on their way over another.
+  std::vector<std::future<void>> drained;
+  for (const auto& proxy : proxies_) drained.push_back(proxy->drain());
+  for (const auto& future : drained) future.wait_until(deadline);
   proxies_.clear();
   for (Peer& peer : peers_) peer.lifeline = {};
 }

@@ -29,20 +29,22 @@ Proxy::Proxy(Window& window, Losses& losses, std::unique_ptr<Transport> transpor
       run();
     } catch (const std::exception& error) {
       for (uint32_t peer = 0; peer < lost_.size(); ++peer) losses_.report(peer, error.what());
+      if (!drain_reported_) drained_.set_value();  // Nothing more will be delivered.
     }
-    transport_.reset();
   });
 }
 
 Proxy::~Proxy() {
-  if (!stopping_.load(std::memory_order_relaxed)) stop(Clock::now());
+  phase_.store(kStopping, std::memory_order_release);
+  wake();
   thread_.join();
 }
 
-void Proxy::stop(Deadline deadline) {
-  stop_deadline_ = deadline;
-  stopping_.store(true, std::memory_order_release);
+std::future<void> Proxy::drain() {
+  std::future<void> done = drained_.get_future();
+  phase_.store(kDraining, std::memory_order_release);
   wake();
+  return done;
 }
 
 void Proxy::wake() { eventfd_write(wake_fd_.get(), 1); }
@@ -51,12 +53,14 @@ void Proxy::run() {
   Backoff backoff;
   bool armed = false;
   for (;;) {
-    // Acquires stop()'s release, so the step below sees every command pushed before it.
-    const bool stopping = stopping_.load(std::memory_order_acquire);
+    // Acquires drain()'s release, so the step below sees every command pushed before it.
+    const Phase phase = phase_.load(std::memory_order_acquire);
+    if (phase == kStopping) return;
     bool progress = step();
-    if (stopping) {
-      if (Clock::now() >= stop_deadline_ || (!progress && drained())) return;
-      progress |= transport_->flush();
+    if (phase == kDraining && !progress && !drain_reported_) {
+      drain_reported_ = drained();
+      if (drain_reported_) drained_.set_value();
+      progress = transport_->flush();
     }
     if (progress) {
       if (std::exchange(armed, false)) doorbell_.disarm();
@@ -66,7 +70,7 @@ void Proxy::run() {
     } else if (!std::exchange(armed, true)) {
       doorbell_.arm();
     } else {
-      transport_->wait(wake_fd_.get(), stopping ? stop_deadline_ - Clock::now() : Duration(1s));
+      transport_->wait(wake_fd_.get(), 1s);
       eventfd_t ignored;
       eventfd_read(wake_fd_.get(), &ignored);
       doorbell_.disarm();

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <future>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -35,11 +36,13 @@ class Proxy {
     return true;
   }
 
-  // Tells the thread to end once its peers have committed all that was pushed, or at `deadline`.
-  // Call it at most once, after the last push. The destructor waits for the thread.
-  void stop(Deadline deadline);
+  // Ready once the peers have committed all that was pushed. Call it at most once, after the last
+  // push. The thread goes on serving its peers until the destructor hangs up.
+  std::future<void> drain();
 
  private:
+  enum Phase { kServing, kDraining, kStopping };
+
   // One channel to and from one peer.
   struct Channel {
     SendWindow sending;
@@ -76,8 +79,9 @@ class Proxy {
   std::array<Event, 256> events_;
 
   alignas(128) Doorbell doorbell_;
-  alignas(128) std::atomic<bool> stopping_{false};
-  Deadline stop_deadline_;  // Published by `stopping_`.
+  alignas(128) std::atomic<Phase> phase_{kServing};
+  std::promise<void> drained_;
+  bool drain_reported_ = false;
   Descriptor wake_fd_;
   std::thread thread_;
 };

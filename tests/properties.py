@@ -60,7 +60,9 @@ class Case:
         tokens, top_k, local, align = (int(random.integers(1, top)) for top in (40, 7, 6, 5))
         capacity = align * int(1 + tokens * top_k * random.uniform(0.5, 2) / align)
         dtype = ["float32", "bfloat16", "float16"][seed % 3]
-        return cls(ranks, tokens, int(random.integers(1, 150)), top_k, local, capacity, align, dtype)
+        return cls(
+            ranks, tokens, int(random.integers(1, 150)), top_k, local, capacity, align, dtype
+        )
 
     @property
     def experts(self):
@@ -134,12 +136,17 @@ class Case:
             cotangent.astype(jnp.dtype(self.dtype)),
         )
         sharding = jax.NamedSharding(group.mesh, jax.P("expert"))
-        return values, [jax.make_array_from_callback(v.shape, sharding, v.__getitem__) for v in values]
+        return values, [
+            jax.make_array_from_callback(v.shape, sharding, v.__getitem__) for v in values
+        ]
 
     def _expected(self, x, labels, ids, weights, scales, cotangent):
         x, cotangent = x.astype(np.float64), cotangent.astype(np.float64)
         slots, experts, sizes, demand = route(
-            ids.reshape(self.ranks, self.tokens, self.top_k), self.experts, self.capacity, self.align
+            ids.reshape(self.ranks, self.tokens, self.top_k),
+            self.experts,
+            self.capacity,
+            self.align,
         )
         slots = slots.ravel()
         kept = np.isin(np.arange(ids.size), slots).reshape(ids.shape)
@@ -176,5 +183,7 @@ class Case:
                 assert result.shape == expected[name].shape, name
                 for shard in result.addressable_shards:
                     actual = np.asarray(shard.data).astype(np.float64)
-                    assert_array_equal(actual, expected[name][shard.index], f"{name}: {self} {seed}")
+                    assert_array_equal(
+                        actual, expected[name][shard.index], f"{name}: {self} {seed}"
+                    )
         group.check()

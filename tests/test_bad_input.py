@@ -74,7 +74,11 @@ def test_dispatch(planned, changes, kind, message):
         (lambda rows, r: ep.combine(rows.astype(jnp.float8_e5m2), r), TypeError, "float8_e5m2"),
         (lambda rows, r: ep.combine(rows, r, weighted=rows), TypeError, "static bool"),
         (lambda rows, r: ep.dispatch_like(rows, r), ValueError, "other must have shape [8, H]"),
-        (lambda rows, r: ep.grouped_matmul(rows, X[None], r), ValueError, "[8, 4, N], got [1, 8, 4]"),
+        (
+            lambda rows, r: ep.grouped_matmul(rows, X[None], r),
+            ValueError,
+            "[8, 4, N], got [1, 8, 4]",
+        ),
         (lambda rows, r: ep.grouped_matmul(rows, X, r.group_sizes), ValueError, "pass the Routing"),
         (lambda rows, r: ep.grouped_matmul(X, X, X[0]), TypeError, "sizes must be integers"),
         (

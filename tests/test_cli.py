@@ -53,7 +53,9 @@ def test_one_failure_ends_every_process(script):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_launcher(script, number):
     command = python_command("-m", "jax_uccl_ep", "launch", "-n", 1, script)
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True) as launcher:
+    with subprocess.Popen(
+        command, env=environment(), stdout=subprocess.PIPE, text=True
+    ) as launcher:
         pid = next(line for line in launcher.stdout if " pid " in line).split()[2]
         launcher.send_signal(number)
         assert launcher.wait(30) in (128 + number, -number)
@@ -100,5 +102,8 @@ def test_bench_writes_tables_and_json(tmp_path, options, suites):
 def test_bench_refuses_to_time_a_wrong_baseline(open_group, monkeypatch):
     monkeypatch.setattr(baselines, "_weighted_sum", lambda rows, index, _: rows[index[:, 0]])
     work = workloads.make(make_mesh(expert=2), "uniform", 8, 16, 2, 8, "float32")
-    with jax.numpy_dtype_promotion("standard"), pytest.raises(RuntimeError, match="all_gather is off"):
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        pytest.raises(RuntimeError, match="all_gather is off"),
+    ):
         exchange.compare(open_group(2), work, 1, backward=False)

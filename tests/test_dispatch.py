@@ -211,7 +211,10 @@ def test_a_pytree_of_any_types_travels_in_one_trip(open_group, backend):
     assert group.stats()["calls"] == (4 if backend == "auto" else 0)
     plain = np.asarray(dispatch(group)[0])
     for kind, leaf in tree.items():
-        assert np.asarray(rows[kind]).tobytes() == plain[..., : leaf.shape[1]].astype(leaf.dtype).tobytes()
+        assert (
+            np.asarray(rows[kind]).tobytes()
+            == plain[..., : leaf.shape[1]].astype(leaf.dtype).tobytes()
+        )
 
 
 def test_fp8_values_have_no_gradient_but_their_scales_do(group):
@@ -278,7 +281,9 @@ def test_rows_past_four_gibibytes(open_group):
 
     @jax.jit
     def run(x, ids):
-        rows, routing = dispatch(group, x, ids, None, num_experts=3, capacity=3 * align, align=align)
+        rows, routing = dispatch(
+            group, x, ids, None, num_experts=3, capacity=3 * align, align=align
+        )
         return rows[0, ::align], ep.combine(rows, routing)
 
     firsts, y = run(x, np.array([[2], [1], [0]]))

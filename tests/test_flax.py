@@ -18,7 +18,9 @@ def dense_loss(params, x):
     probabilities = jax.nn.softmax(x @ params["router"])
     chosen = (probabilities >= jnp.sort(probabilities)[..., -2:-1]).astype("float32")
     gate, up = (jnp.einsum("bth,ehi->btei", x, params[name]) for name in ("w_gate", "w_up"))
-    y = jnp.einsum("bte,btei,eih->bth", chosen * probabilities, jax.nn.silu(gate) * up, params["w_down"])
+    y = jnp.einsum(
+        "bte,btei,eih->bth", chosen * probabilities, jax.nn.silu(gate) * up, params["w_down"]
+    )
     balance = 8 * (chosen.mean((0, 1)) / 2 * probabilities.mean((0, 1))).sum()
     return (y**2).sum() + 10 * balance
 

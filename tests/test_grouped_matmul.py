@@ -25,7 +25,9 @@ def check(capacity, sizes, dtype, random):
         expected[2][e] = rows[mine].T @ cotangent[mine]
     rows[sum(sizes) :] = cotangent[sum(sizes) :] = np.nan
     rows, w, cotangent = (jnp.asarray(a, dtype) for a in (rows, w, cotangent))
-    for actual, exact in zip(with_gradients(rows, w, np.array(sizes), cotangent), expected, strict=True):
+    for actual, exact in zip(
+        with_gradients(rows, w, np.array(sizes), cotangent), expected, strict=True
+    ):
         assert actual.dtype == dtype
         assert_array_equal(actual.astype("float32"), exact.astype(actual.dtype).astype("float32"))
 
@@ -33,7 +35,27 @@ def check(capacity, sizes, dtype, random):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_every_size_of_tile(dtype):
     random = np.random.default_rng(0)
-    edges = [0, 1, 16, 17, 64, 65, 128, 129, 192, 193, 256, 257, 384, 385, 511, 512, 513, 1024, 1025]
+    edges = [
+        0,
+        1,
+        16,
+        17,
+        64,
+        65,
+        128,
+        129,
+        192,
+        193,
+        256,
+        257,
+        384,
+        385,
+        511,
+        512,
+        513,
+        1024,
+        1025,
+    ]
     for edge in edges:
         sizes = [int(random.choice(edges)), edge, 0, int(random.choice(edges))]
         check(3100, sizes, dtype, random)

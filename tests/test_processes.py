@@ -57,7 +57,9 @@ def two_namespaces():
     names = [f"uccl-ep-{os.getpid()}-{i}" for i in range(2)]
 
     def ip(command, check=True):
-        return subprocess.run(["ip", *command.split()], check=check, capture_output=True, timeout=30)
+        return subprocess.run(
+            ["ip", *command.split()], check=check, capture_output=True, timeout=30
+        )
 
     try:
         made = [ip(f"netns add {name}", check=False).returncode == 0 for name in names]

@@ -51,7 +51,9 @@ def test_xla_backend(open_group, seed):
     [(3, 1, 33, 12), (5, 7, 16, 3), (6, 576, 1, 1), (3, 2880, 16, 1), (12, 7, 2, 1)],
 )
 def test_odd_shapes(open_group, backend, ranks, hidden, top_k, local_experts):
-    case = Case(ranks, 5, hidden, top_k, local_experts, capacity=ranks * 5 * top_k, dtype="bfloat16")
+    case = Case(
+        ranks, 5, hidden, top_k, local_experts, capacity=ranks * 5 * top_k, dtype="bfloat16"
+    )
     case.check(open_group(ranks, backend=backend))
 
 

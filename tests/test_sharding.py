@@ -9,7 +9,7 @@ import pytest
 from jax import P
 from jax.sharding import AxisType
 from numpy.testing import assert_array_equal
-from support import IDS, SCALES, WEIGHTS, X, Y, assert_is_f, layer, make_mesh, with_gradients
+from support import IDS, SCALES, WEIGHTS, X, assert_is_f, layer, make_mesh, per_rank, with_gradients
 
 import jax_uccl_ep as ep
 
@@ -28,7 +28,9 @@ def check_f(group, function, *arguments):
 
 
 @KINDS
-@pytest.mark.parametrize("order", list(itertools.permutations(["data", "expert", "tensor"])), ids="-".join)
+@pytest.mark.parametrize(
+    "order", list(itertools.permutations(["data", "expert", "tensor"])), ids="-".join
+)
 def test_three_axes_in_any_order(open_group, kind, order):
     mesh = make_mesh(kind, shuffle=len(order[0]), **dict.fromkeys(order, 2))
     group = open_group(mesh)
@@ -45,7 +47,11 @@ def test_token_spec_over_two_leading_axes_with_a_replicated_one(open_group, back
     assert "all-gather" not in check_f(group, f, x, ids, weights, put(mesh, SCALES, "expert"))
 
     rows, routing = ep.dispatch(x, ids, group=group, num_experts=8, capacity=6, token_spec=P(*spec))
-    assert (rows.shape, routing.group_sizes.shape, routing.status.shape) == ((4, 6, 4), (4, 4), (4,))
+    assert (rows.shape, routing.group_sizes.shape, routing.status.shape) == (
+        (4, 6, 4),
+        (4, 4),
+        (4,),
+    )
     assert_array_equal(np.asarray(rows)[:, 0, 0], [1, 2, 6, 5])  # Shards go in the spec's order.
     for result in (routing.kept, ep.combine(rows, routing)):
         assert result.shape[:2] == (2, 4)
@@ -55,7 +61,11 @@ def test_token_spec_over_two_leading_axes_with_a_replicated_one(open_group, back
 def test_an_explicit_width_stays_sharded(open_group, backend):
     mesh = make_mesh(AxisType.Explicit, data=2, expert=2, tensor=2)
     group, tokens = open_group(mesh, backend=backend), ("data", "expert")
-    x, ids, weights = put(mesh, X, tokens, "tensor"), put(mesh, IDS, tokens), put(mesh, WEIGHTS, tokens)
+    x, ids, weights = (
+        put(mesh, X, tokens, "tensor"),
+        put(mesh, IDS, tokens),
+        put(mesh, WEIGHTS, tokens),
+    )
 
     def parallel_mlp(x, ids, weights, scales):
         rows, routing = ep.dispatch(x, ids, weights, group=group, num_experts=8, capacity=8)
@@ -98,7 +108,20 @@ def test_shard_map_that_leaves_axes_free(open_group, backend, kind, check_vma, m
         axis_names={manual},
         check_vma=check_vma,
     )
-    check_f(group, f, *(put(mesh, a, *s) for a, s in zip((X, IDS, WEIGHTS, SCALES), specs, strict=True)))
+    check_f(
+        group, f, *(put(mesh, a, *s) for a, s in zip((X, IDS, WEIGHTS, SCALES), specs, strict=True))
+    )
+
+
+@pytest.mark.parametrize("names", [(), ("ep_tokens", "ep_routing")])
+def test_checkpoint_inside_a_shard_map_that_leaves_axes_free(open_group, names):
+    group = open_group(make_mesh(expert=4, tensor=2))
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
+    f = per_rank(
+        group, jax.checkpoint(functools.partial(layer, group), policy=policy), axis_names={"expert"}
+    )
+    check_f(group, f, X, IDS, WEIGHTS, SCALES)
+    assert group.stats()["calls"] == 8 * (4 if names else 5)
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -109,7 +132,9 @@ def test_replicated_inputs_inside_shard_map(open_group, backend, check_vma):
         return jax.lax.pmean(layer(group, x, ids, weights, scales), "expert")
 
     specs = (P(), P(), P(), P("expert"))
-    f = jax.shard_map(mean_of_copies, mesh=group.mesh, in_specs=specs, out_specs=P(), check_vma=check_vma)
+    f = jax.shard_map(
+        mean_of_copies, mesh=group.mesh, in_specs=specs, out_specs=P(), check_vma=check_vma
+    )
     check_f(group, f, X, IDS, WEIGHTS, SCALES)
 
 
@@ -126,7 +151,12 @@ def test_a_routing_does_not_vary_along_an_axis_that_shards_only_the_width(open_g
 
 def test_vmap_over_an_explicitly_sharded_batch(open_group):
     mesh = make_mesh(AxisType.Explicit, data=2, expert=4)
-    f = jax.vmap(functools.partial(layer, open_group(mesh)), (0, None, None, None))
-    with jax.set_mesh(mesh):
-        y = jax.jit(f)(put(mesh, np.stack([X, 2 * X]), "data"), IDS, WEIGHTS, SCALES)
-    assert_array_equal(np.asarray(y)[..., 0], np.outer([1, 2], Y))
+    group = open_group(mesh)
+
+    def mean_of_two(x, *rest):
+        batch = jax.sharding.reshard(jax.numpy.stack([3 * x, -x]), P("data"))
+        return jax.vmap(functools.partial(layer, group), (0, None, None, None))(batch, *rest).mean(
+            0
+        )
+
+    check_f(group, mean_of_two, X, IDS, WEIGHTS, SCALES)

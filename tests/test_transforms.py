@@ -38,7 +38,9 @@ def setting(request, open_group):
     checked = request.param != "unchecked"
 
     def wrap(function):
-        return function if request.param == "global" else per_rank(group, function, check_vma=checked)
+        return (
+            function if request.param == "global" else per_rank(group, function, check_vma=checked)
+        )
 
     return group, functools.partial(layer, group, capacity=CAPACITY), wrap
 
@@ -82,7 +84,9 @@ def test_jvp_and_second_order(setting):
             jax.grad(slope, (0, 1, 2))(*primals),
         )
 
-    assert_trees_equal(jax.jit(lambda: derivatives(wrap(f)))(), jax.jit(lambda: derivatives(dense))())
+    assert_trees_equal(
+        jax.jit(lambda: derivatives(wrap(f)))(), jax.jit(lambda: derivatives(dense))()
+    )
 
 
 @pytest.mark.parametrize("argument", [0, 1, 2])
@@ -98,7 +102,9 @@ def test_jacobian_of_one_argument_in_both_modes(open_group, argument):
 
 def three_layers(f, policy=None):
     def model(x, ids, weights, scales):
-        step = jax.checkpoint(lambda x, n: (f(x, (ids + n) % 8, weights, scales), None), policy=policy)
+        step = jax.checkpoint(
+            lambda x, n: (f(x, (ids + n) % 8, weights, scales), None), policy=policy
+        )
         return lax.scan(step, x, jnp.arange(3))[0]
 
     return model
@@ -157,7 +163,9 @@ def test_vmap_with_spmd_axis_name(open_group, backend, manual):
     f = functools.partial(layer, group)
 
     def both(x, ids, weights, scales):
-        mapped = jax.vmap(per_rank(group, f) if manual else f, (None, 0, None, None), spmd_axis_name="data")
+        mapped = jax.vmap(
+            per_rank(group, f) if manual else f, (None, 0, None, None), spmd_axis_name="data"
+        )
         return mapped(x, jnp.stack([ids, (ids + 1) % 8]), weights, scales)
 
     assert_array_equal(jax.jit(both)(X, IDS, WEIGHTS, SCALES)[..., 0], [Y, SHIFTED_Y])

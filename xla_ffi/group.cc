@@ -31,8 +31,9 @@ void Group::connect(const std::map<uint32_t, std::vector<Link>>& links, Duration
     std::vector<Route> routes;
     uint32_t peer = position - position % layout().ranks;
     for (const auto& [path, address] : links.at(position)) {
-      routes.push_back(
-          {path, path == Route::kInProcess ? members_.at(peer).endpoint->window() : nullptr, address});
+      routes.push_back({path,
+                        path == Route::kInProcess ? members_.at(peer).endpoint->window() : nullptr,
+                        address});
       ++peer;
     }
     attempts.push_back(std::async(

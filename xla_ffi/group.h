@@ -19,7 +19,8 @@ class Group : public std::enable_shared_from_this<Group> {
   struct Options {
     WindowLayout layout;
     uint32_t slices = 1;
-    // The positions in this process, each with the cores for its threads. None if XLA moves the data.
+    // The positions in this process, each with the cores for its threads. None if XLA moves the
+    // data.
     std::map<uint32_t, std::vector<int>> positions;
     Endpoint::Options endpoint;  // Its rank, shape and cores are filled in for each position.
   };

@@ -30,7 +30,8 @@ struct Request {
 
   const int32_t* take_ids() {
     const Array ids = operands.argument(ffi::S32, kAny, kAny);
-    if (ids.columns < 1 || ids.columns > INT32_MAX || ids.rows * ids.columns > INT32_MAX / ranks()) {
+    if (ids.columns < 1 || ids.columns > INT32_MAX ||
+        ids.rows * ids.columns > INT32_MAX / ranks()) {
       throw Error("a call cannot have ", ids.rows, " x ", ids.columns, " slots");
     }
     shape.tokens = static_cast<int32_t>(ids.rows);
@@ -91,7 +92,9 @@ Factory dispatch(Request& request) {
       .group_sizes = operands.result(ffi::S32, local_experts).as(),
       .demand = operands.result(ffi::S32, local_experts).as(),
       // The engine that calls this belongs to the group, which therefore still exists.
-      .on_fault = [&group = request.group](const cpu::RoutingFault& fault) { group.report(fault); }};
+      .on_fault = [&group = request.group](const cpu::RoutingFault& fault) {
+        group.report(fault);
+      }};
   const ScatterData data = request.take_copies(true);
   const Array scratch = operands.result(ffi::S32, kAny);
   if (static_cast<uint64_t>(scratch.rows) <
@@ -125,11 +128,13 @@ Factory spread(Request& request) {
   const Array x = operands.payload(shape.tokens);
   ScatterData data{.vectors = {{x.data, x.row_type()}}};
   for (int32_t i = 0; i < scales; ++i) {
-    data.outputs.push_back({Output::kScale, 0, operands.argument(x.scalar_type(), shape.capacity).data,
+    data.outputs.push_back({Output::kScale, 0,
+                            operands.argument(x.scalar_type(), shape.capacity).data,
                             operands.result(x.type, shape.capacity, x.columns).data});
   }
   while (operands.arguments_left() > 0) {
-    data.outputs.push_back({Output::kDot, 0, operands.argument(x.type, shape.capacity, x.columns).data,
+    data.outputs.push_back({Output::kDot, 0,
+                            operands.argument(x.type, shape.capacity, x.columns).data,
                             operands.result(x.scalar_type(), shape.capacity).data});
   }
   return planned(shape, plan, data);

@@ -51,9 +51,10 @@ void bind_layout(nb::module_& module) {
 }
 
 std::shared_ptr<Group> make_group(const WindowLayout& layout, uint32_t slices,
-                                  std::map<uint32_t, std::vector<int>> positions, const nb::bytes& token,
-                                  std::string tcp_host, uint32_t proxy_threads, double timeout,
-                                  uint64_t first_count, std::optional<uint64_t> shuffle_seed) {
+                                  std::map<uint32_t, std::vector<int>> positions,
+                                  const nb::bytes& token, std::string tcp_host,
+                                  uint32_t proxy_threads, double timeout, uint64_t first_count,
+                                  std::optional<uint64_t> shuffle_seed) {
   Endpoint::Options endpoint{.tcp_host = std::move(tcp_host),
                              .proxy_threads = proxy_threads,
                              .proxy = {.first_count = first_count},
@@ -87,7 +88,8 @@ void bind_group(nb::module_& module) {
         return {{fault->status, fault->rank, fault->found, fault->limit, fault->token}};
       });
   module.def("make_group", &make_group, "layout"_a, "slices"_a, "positions"_a, "token"_a,
-             "tcp_host"_a, "proxy_threads"_a, "timeout"_a, "first_count"_a, "shuffle_seed"_a.none());
+             "tcp_host"_a, "proxy_threads"_a, "timeout"_a, "first_count"_a,
+             "shuffle_seed"_a.none());
   // The table shares the C++ object only, so that XLA's threads never need the GIL to drop it.
   module.def("publish_group", [](const std::string& key, Group& group) {
     publish_group(key, group.shared_from_this());
@@ -100,7 +102,8 @@ void bind_probes(nb::module_& module) {
   module.def("measure_fifo_round_trip", &measure_fifo_round_trip, WithoutGil());
   module.def(
       "measure_bare_loop",
-      [](size_t tokens, size_t top_k, size_t capacity, size_t row_bytes, std::vector<std::vector<int>> cores) {
+      [](size_t tokens, size_t top_k, size_t capacity, size_t row_bytes,
+         std::vector<std::vector<int>> cores) {
         return measure_bare_loop({tokens, top_k, capacity, row_bytes, std::move(cores)});
       },
       WithoutGil());
@@ -117,7 +120,8 @@ NB_MODULE(_native, module) {
   module.def("cpu_kernels", [] { return cpu::row_kernels().name; });
   module.def("cpu_handlers", [] {
     nb::dict capsules;
-    for (const auto& [name, handler] : cpu_handlers()) capsules[name.c_str()] = nb::capsule(handler);
+    for (const auto& [name, handler] : cpu_handlers())
+      capsules[name.c_str()] = nb::capsule(handler);
     return capsules;
   });
   bind_layout(module);

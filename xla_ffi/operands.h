@@ -97,8 +97,9 @@ class Operands {
         (wanted.type != kAnyType && wanted.type != array.type) ||
         (wanted.rows != kAny && wanted.rows != array.rows) ||
         (wanted.columns != kAny && wanted.columns != array.columns)) {
-      throw Error(kind, ' ', index, " of a call is ", array.type, '[', array.rows, ',', array.columns,
-                  "], expected ", wanted.type, '[', wanted.rows, ',', wanted.columns, ']');
+      throw Error(kind, ' ', index, " of a call is ", array.type, '[', array.rows, ',',
+                  array.columns, "], expected ", wanted.type, '[', wanted.rows, ',', wanted.columns,
+                  ']');
     }
     return array;
   }

@@ -139,10 +139,10 @@ double measure_bare_loop(const BareWork& work) {
   const Deadline start = Clock::now();
   std::vector<std::future<void>> threads;
   for (uint32_t rank = 0; rank < work.cores.size(); ++rank) {
-    threads.push_back(std::async(std::launch::async,
-                                 [&, rank] {
+    threads.push_back(std::async(std::launch::async, [&, rank] {
       set_up_thread("ep-bare-loop", work.cores[rank]);
-      move_bytes(work, x.data() + rank * x_bytes, slot_rows); }));
+      move_bytes(work, x.data() + rank * x_bytes, slot_rows);
+    }));
   }
   for (auto& thread : threads) thread.get();
   return seconds_since(start);

@@ -39,7 +39,9 @@ def call(
         results.append(jax.ShapeDtypeStruct((words,), np.int32))
     # The primitive has settled the results' types. `ffi_call` only wants its operands alike.
     alike = [
-        lax.pcast(x, tuple(a for a in group.mesh.axis_names if a not in varying_axes(x)), to="varying")
+        lax.pcast(
+            x, tuple(a for a in group.mesh.axis_names if a not in varying_axes(x)), to="varying"
+        )
         for x in (group._ranks.position(), *operands)
     ]
     return jax.ffi.ffi_call(_PREFIX + name, results)(

@@ -200,6 +200,8 @@ def spread(scheme: Scheme, *operands: jax.Array, scales: int) -> list[jax.Array]
     plan, (x, *others) = Plan(*operands[:PLAN_LEAVES]), operands[PLAN_LEAVES:]
     rows = _to_rows(scheme, plan, [x], scalars=False)[0].astype(_checks.wide_type(x.dtype))
     live = plan.expert_index >= 0
-    scaled = [jnp.where(live[:, None], rows * w[:, None], 0).astype(x.dtype) for w in others[:scales]]
+    scaled = [
+        jnp.where(live[:, None], rows * w[:, None], 0).astype(x.dtype) for w in others[:scales]
+    ]
     dots = [jnp.where(live, (rows * a.astype(rows.dtype)).sum(1), 0) for a in others[scales:]]
     return [_nan_on_error(plan, result) for result in scaled + dots]

@@ -21,7 +21,11 @@ def _take(x: Array, index: Array) -> Array:
 
 
 def _inverse(permutation: Array) -> Array:
-    return jnp.zeros_like(permutation).at[permutation].set(jnp.arange(permutation.size), unique_indices=True)
+    return (
+        jnp.zeros_like(permutation)
+        .at[permutation]
+        .set(jnp.arange(permutation.size), unique_indices=True)
+    )
 
 
 def _as_bits(collective: _Move, transpose: _Move, x: Array) -> Array:
@@ -31,19 +35,26 @@ def _as_bits(collective: _Move, transpose: _Move, x: Array) -> Array:
 
     @jax.custom_vjp
     def move(v: Array) -> Array:
-        return lax.bitcast_convert_type(collective(lax.bitcast_convert_type(v, jnp.uint16)), v.dtype)
+        return lax.bitcast_convert_type(
+            collective(lax.bitcast_convert_type(v, jnp.uint16)), v.dtype
+        )
 
     move.defvjp(lambda v: (move(v), None), lambda _, cotangent: (transpose(cotangent),))
     return move(x)
 
 
 def _weighted_sum(rows: Array, index: Array, weights: Array) -> Array:
-    terms = (_take(rows, index[:, k]).astype(jnp.float32) * weights[:, k, None] for k in range(index.shape[1]))
+    terms = (
+        _take(rows, index[:, k]).astype(jnp.float32) * weights[:, k, None]
+        for k in range(index.shape[1])
+    )
     return jnp.asarray(sum(terms)).astype(rows.dtype)
 
 
 def _exchange(x: Array, axis: str) -> Array:
-    return _as_bits(lambda v: lax.all_to_all(v, axis, 0, 0, tiled=True), lambda v: _exchange(v, axis), x)
+    return _as_bits(
+        lambda v: lax.all_to_all(v, axis, 0, 0, tiled=True), lambda v: _exchange(v, axis), x
+    )
 
 
 def _sum_scatter(x: Array, axis: str) -> Array:
@@ -52,7 +63,9 @@ def _sum_scatter(x: Array, axis: str) -> Array:
 
 
 def _gather(x: Array, axis: str) -> Array:
-    return _as_bits(lambda v: lax.all_gather(v, axis, tiled=True), lambda v: _sum_scatter(v, axis), x)
+    return _as_bits(
+        lambda v: lax.all_gather(v, axis, tiled=True), lambda v: _sum_scatter(v, axis), x
+    )
 
 
 def all_to_all(axis: str, num_experts: int, capacity: int) -> Pair:
@@ -67,7 +80,9 @@ def all_to_all(axis: str, num_experts: int, capacity: int) -> Pair:
         count = jnp.bincount(rank, length=ranks)
         slot = rank * block + jnp.arange(ids.size) - (jnp.cumsum(count) - count)[rank]
         token = jnp.zeros(ranks * block, jnp.int32).at[slot].set(order // ids.shape[1])
-        arrived = jnp.argsort(_exchange(jnp.full(ranks * block, num_experts).at[slot].set(expert), axis))
+        arrived = jnp.argsort(
+            _exchange(jnp.full(ranks * block, num_experts).at[slot].set(expert), axis)
+        )
         rows = _take(_exchange(_take(x, token), axis), arrived)
         return rows, (_inverse(arrived), slot[_inverse(order)].reshape(ids.shape), weights)
 

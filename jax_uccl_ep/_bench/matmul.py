@@ -44,7 +44,9 @@ def compare(repeats: int) -> Iterator[Table]:
                 backward = jax.jit(functools.partial(_backward, product))
                 runs[name, "backward_ms"] = functools.partial(backward, *operands, cotangent)
             times = interleaved(runs, repeats, collective=False)
-            ragged = {("ragged_dot", "forward_ms"): functools.partial(jax.jit(lax.ragged_dot), *operands)}
+            ragged = {
+                ("ragged_dot", "forward_ms"): functools.partial(jax.jit(lax.ragged_dot), *operands)
+            }
             times |= interleaved(ragged, _RAGGED_REPEATS, collective=False)
             table: dict[str, dict[str, float]] = {}
             for (name, column), time in times.items():
@@ -54,4 +56,6 @@ def compare(repeats: int) -> Iterator[Table]:
                 for column, time in table["grouped_matmul"].items()
             }
             shape = f"{_EXPERTS} x {_INNER} x {_OUTER}"
-            yield Table("matmul", {"dtype": dtype, "groups": groups, "rows": _ROWS, "w": shape}, table)
+            yield Table(
+                "matmul", {"dtype": dtype, "groups": groups, "rows": _ROWS, "w": shape}, table
+            )

@@ -25,4 +25,6 @@ def idle(group: ep.Group) -> Table:
     start = time.process_time()
     time.sleep(_IDLE_SECONDS)
     share = 100 * (time.process_time() - start) / _IDLE_SECONDS
-    return Table("idle", {"seconds": _IDLE_SECONDS}, {"whole process": {"percent_of_a_core": share}})
+    return Table(
+        "idle", {"seconds": _IDLE_SECONDS}, {"whole process": {"percent_of_a_core": share}}
+    )

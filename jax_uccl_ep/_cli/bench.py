@@ -35,8 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--top-k", 8, "experts per token, for uniform routing")
     option("--experts", 256, "experts in all, for uniform routing")
     option("--dtype", "bfloat16", "of the tokens", choices=["bfloat16", "float16", "float32"])
-    option("--routing", list(workloads.ROUTINGS), "real is Granite's top-8 of 32", nargs="+",
-           choices=workloads.ROUTINGS)
+    option(
+        "--routing",
+        list(workloads.ROUTINGS),
+        "real is Granite's top-8 of 32",
+        nargs="+",
+        choices=workloads.ROUTINGS,
+    )
     option("--transport", "auto", "as for Group", choices=["auto", "tcp"])
     option("--repeats", 15, "timed rounds")
     parser.add_argument("--processes", action="store_true", help="run each rank as a process")
@@ -67,7 +72,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _problem(arguments: argparse.Namespace) -> str | None:
-    if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
+    if arguments.json and (
+        arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)
+    ):
         return f"cannot write {arguments.json}"
     if arguments.top_k > arguments.experts:
         return f"--top-k {arguments.top_k} is more than --experts {arguments.experts}"
@@ -79,7 +86,9 @@ def _problem(arguments: argparse.Namespace) -> str | None:
 
 
 def _setup(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    names = [
+        line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line
+    ]
     return {
         "processor": names[0].partition(": ")[2] if names else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),

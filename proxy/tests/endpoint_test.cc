@@ -91,6 +91,24 @@ TEST_P(EndpointTest, OnlyThePeerThatLeftIsLost) {
   EXPECT_EQ(endpoints[0]->losses().causes().size(), 1u);
 }
 
+TEST_P(EndpointTest, APeerIsNeverLostBeforeItsLastWriteOnAnyThread) {
+  if (GetParam().path == Route::kInProcess) GTEST_SKIP() << "ranks of one process end together";
+  for (int round = 0; round < 50; ++round) {
+    const auto endpoints = connect({2, 1, kUnit});
+    in_parallel(2, [&](uint32_t rank) {
+      if (rank == 0) {
+        for (int i = 0; i < 20; ++i) endpoints[0]->put({.peer = 1, .advance = 1});
+        return endpoints[0]->close(after(kPatience));
+      }
+      ASSERT_TRUE(eventually([&] {
+        endpoints[1]->look_for_lost_processes();
+        return endpoints[1]->losses().causes().contains(0);
+      }));
+      EXPECT_EQ(endpoints[1]->counter(0, 0).read() - kNearWrap, 20u);
+    });
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Paths, EndpointTest,
                          testing::Values(Links{Route::kInProcess}, Links{Route::kSharedMemory},
                                          Links{Route::kTcp}, Links{Route::kTcp, 1, 5},

@@ -70,15 +70,16 @@ TEST_F(ProxyTest, SendsOneWindowAndThenOnlyWhatIsAcknowledged) {
   EXPECT_TRUE(stays_silent());
 }
 
-TEST_F(ProxyTest, StaysConnectedUntilItsLastWriteIsCommitted) {
+TEST_F(ProxyTest, IsDrainedOnceItsLastWriteIsCommittedAndStillServes) {
   push({.peer = 1, .advance = 3});
-  proxy_->stop(after(10 * kPatience));
+  const auto drained = proxy_->drain();
   EXPECT_EQ(hear().amount, 3u);
   EXPECT_EQ(hear().kind, Immediate::kSync);
-  EXPECT_TRUE(stays_silent());
+  EXPECT_EQ(drained.wait_for(30ms), std::future_status::timeout);
   say({.kind = Immediate::kAck, .amount = 2});
-  char byte;
-  EXPECT_TRUE(eventually([&] { return recv(peer_.get(), &byte, 1, 0) == 0; }));
+  EXPECT_EQ(drained.wait_for(kPatience), std::future_status::ready);
+  say({.kind = Immediate::kSync});
+  EXPECT_EQ(hear().kind, Immediate::kAck);
 }
 
 TEST_F(ProxyTest, RefusesAnUnknownChannel) {

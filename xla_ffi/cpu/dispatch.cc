@@ -2,7 +2,8 @@
 //
 // Each header carries its sender's count for every expert. From that matrix each rank derives every
 // row position, drop and error by itself, so all ranks agree without a second trip. Senders do not
-// wait for it: each slot travels with its ordinal, and receivers discard the slots that are dropped.
+// wait for it: each slot travels with its ordinal, and receivers discard the slots that are
+// dropped.
 #include "xla_ffi/cpu/dispatch.h"
 
 #include <algorithm>
@@ -145,8 +146,8 @@ class Dispatch final : public ScatterBase {
     for (int32_t k = 0; k < shape_.top_k; ++k) {
       const int64_t e = int64_t{ids[k]} - first_expert_;
       if (e < 0 || e >= local_experts_) continue;
-      const int64_t row =
-          int64_t{first_rows_[source.rank * local_experts_ + e]} + static_cast<uint32_t>(ordinals[k]);
+      const int64_t row = int64_t{first_rows_[source.rank * local_experts_ + e]} +
+                          static_cast<uint32_t>(ordinals[k]);
       if (row >= end_rows_[e]) continue;
       int32_t& next = next_arrivals_[source.rank];
       if (next == routing_.source_starts[source.rank + 1]) miscounted(source.rank);

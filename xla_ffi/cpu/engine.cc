@@ -172,8 +172,8 @@ void Engine::watch_peers() {
   }
   for (const auto& [peer, finished] : departed_) {
     if (calls() + calls_.size() <= finished) continue;
-    throw Error("rank ", peer, " closed its group or exited after ", finished,
-                " calls, but rank ", rings_.rank(), " has made more");
+    throw Error("rank ", peer, " closed its group or exited after ", finished, " calls, but rank ",
+                rings_.rank(), " has made more");
   }
 }
 

@@ -13,7 +13,8 @@ constexpr size_t kUnitWords = kUnit / sizeof(int32_t);
 
 Signature sign(const Turn& turn) {
   Signature signature{.call = turn.call, .digest = 0xcbf29ce484222325};  // FNV-1a.
-  for (unsigned char c : turn.description) signature.digest = (signature.digest ^ c) * 0x100000001b3;
+  for (unsigned char c : turn.description)
+    signature.digest = (signature.digest ^ c) * 0x100000001b3;
   turn.description.copy(signature.text, sizeof(signature.text) - 1);
   return signature;
 }
@@ -51,8 +52,9 @@ Exchange::Exchange(const Turn& turn, const Shape& shape, RecordLayout record,
 void Exchange::start() {
   const WindowLayout& layout = rings_.layout();
   if (ranks_ > 1 && record_.bytes > layout.lane_bytes()) {
-    throw Error("a token of ", record_.bytes, " bytes needs buffer_bytes=",
-                layout.buffer_bytes_for(record_.bytes), ", but the group has ", layout.buffer_bytes);
+    throw Error("a token of ", record_.bytes,
+                " bytes needs buffer_bytes=", layout.buffer_bytes_for(record_.bytes),
+                ", but the group has ", layout.buffer_bytes);
   }
   for (uint32_t peer : rings_.peers()) {
     for (uint32_t l = 0; l < layout.lanes; ++l) {
@@ -146,7 +148,8 @@ void Exchange::check_signature(uint32_t peer) {
     signature.text[sizeof(signature.text) - 1] = 0;
     return concat("call ", signature.call, " of rank ", rank, " is ", signature.text);
   };
-  throw Error("ranks disagree: ", side(std::min(rank_, peer)), ", but ", side(std::max(rank_, peer)));
+  throw Error("ranks disagree: ", side(std::min(rank_, peer)), ", but ",
+              side(std::max(rank_, peer)));
 }
 
 std::vector<uint32_t> Exchange::awaited() const {
@@ -154,10 +157,10 @@ std::vector<uint32_t> Exchange::awaited() const {
   for (uint32_t peer : rings_.peers()) {
     const auto lanes = std::span(lanes_).subspan(peer * header_layout_.lanes, header_layout_.lanes);
     const bool owes_header = greetings_[peer].received < header_layout_.words();
-    const bool busy = greetings_[peer].sent < header_layout_.words() ||
-                      std::ranges::any_of(lanes, [](const Lane& lane) {
-                        return lane.to_send > 0 || lane.to_receive > 0;
-                      });
+    const bool busy =
+        greetings_[peer].sent < header_layout_.words() ||
+        std::ranges::any_of(
+            lanes, [](const Lane& lane) { return lane.to_send > 0 || lane.to_receive > 0; });
     if (headers_to_receive_ > 0 ? owes_header : busy) peers.push_back(peer);
   }
   return peers;

@@ -77,8 +77,9 @@ class Gather final : public Exchange {
       terms_.clear();
       for (const Arrival& arrival : arrivals) {
         for (const auto& [rows, weights] : operands) {
-          terms_.push_back({rows + arrival.row * type.bytes,
-                            weights ? weights + arrival.row * scalar_bytes(type.element) : nullptr});
+          terms_.push_back(
+              {rows + arrival.row * type.bytes,
+               weights ? weights + arrival.row * scalar_bytes(type.element) : nullptr});
         }
       }
       arithmetic(type.element)
@@ -88,7 +89,8 @@ class Gather final : public Exchange {
 
   bool receive() override {
     const int32_t first = next_;
-    for (size_t merged = 0; merged < kBatchBytes && next_ < shape_.tokens; merged += record_.bytes) {
+    for (size_t merged = 0; merged < kBatchBytes && next_ < shape_.tokens;
+         merged += record_.bytes) {
       const auto ranks = destinations_.of(next_);
       if (!collect(ranks)) break;
       merge(ranks);
@@ -125,7 +127,8 @@ class Gather final : public Exchange {
       for (int32_t k = 0, slot = next_ * shape_.top_k; k < shape_.top_k; ++k, ++slot) {
         std::byte* out = data_.scalars.out + slot * bytes;
         if (const int32_t id = plan_.ids[slot]; id >= 0) {
-          std::memcpy(out, partials_[destinations_.rank_of(id)] + record_.scalars + k * bytes, bytes);
+          std::memcpy(out, partials_[destinations_.rank_of(id)] + record_.scalars + k * bytes,
+                      bytes);
         } else {
           std::memset(out, 0, bytes);
         }

@@ -39,7 +39,8 @@ struct Plan {
 };
 
 // The leading entries of `arrivals` that belong to `token`.
-std::span<const Arrival> arrivals_of(std::span<const Arrival> arrivals, int32_t token, int32_t top_k);
+std::span<const Arrival> arrivals_of(std::span<const Arrival> arrivals, int32_t token,
+                                     int32_t top_k);
 
 // The size and type of each row of an array.
 struct RowType {

@@ -21,7 +21,8 @@ const RowKernels& choose_row_kernels() {
   const char* wanted = std::getenv("JAX_UCCL_EP_CPU_KERNELS");
   std::string names;
   for (const RowKernels* kernels : supported_row_kernels()) {
-    if (wanted == nullptr || *wanted == 0 || std::strcmp(wanted, kernels->name) == 0) return *kernels;
+    if (wanted == nullptr || *wanted == 0 || std::strcmp(wanted, kernels->name) == 0)
+      return *kernels;
     names += concat(names.empty() ? "" : ", ", kernels->name);
   }
   throw Error("JAX_UCCL_EP_CPU_KERNELS is '", wanted, "', but this processor runs only: ", names);
@@ -51,7 +52,8 @@ const RowKernels& row_kernels() {
 // filling it. The advice is only a hint, so its failure does not matter.
 Store prepare_output(std::byte* data, size_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = round_up(address, kHugePage), end = round_down(address + bytes, kHugePage);
+  const uintptr_t begin = round_up(address, kHugePage),
+                  end = round_down(address + bytes, kHugePage);
   if (begin < end) madvise(data + (begin - address), end - begin, MADV_HUGEPAGE);
   return bytes >= kStreamFromBytes ? Store::kStream : Store::kCached;
 }

@@ -107,7 +107,8 @@ class RingReader {
   // Returns all credit now.
   void flush() {
     if (uncredited_ == 0) return;
-    endpoint_->put({.peer = peer_, .channel = channel_, .advance = static_cast<uint32_t>(uncredited_)});
+    endpoint_->put(
+        {.peer = peer_, .channel = channel_, .advance = static_cast<uint32_t>(uncredited_)});
     uncredited_ = 0;
   }
 

@@ -54,8 +54,8 @@ struct GenericIsa {
   static Floats from_f16(Halves halves) {
     const Words bits = widen(halves), magnitude = (bits & 0x7fff) << 13;
     const Words finite = (Words)((Floats)magnitude * 0x1p112f);
-    return (Floats)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) |
-                    (bits & 0x8000) << 16);
+    return (Floats)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (bits & 0x8000)
+                                                                                      << 16);
   }
 
   static Halves to_f16(Floats values) {
@@ -162,7 +162,8 @@ template <typename Isa, typename Format, size_t kVectors, bool kPartial = false>
       if constexpr (kPartial) {
         Format::unpack(Padded<Isa::kBytes>(row, bytes).data, parts);
       } else {
-        if (v * Isa::kBytes % kLine == 0) __builtin_prefetch(row + v * Isa::kBytes + kPrefetchBytes);
+        if (v * Isa::kBytes % kLine == 0)
+          __builtin_prefetch(row + v * Isa::kBytes + kPrefetchBytes);
         Format::unpack(row + v * Isa::kBytes, parts);
       }
       for (size_t p = 0; p < Format::kParts; ++p) {

@@ -18,7 +18,8 @@ ScatterBase::ScatterBase(const Turn& turn, const Shape& shape, ScatterData data,
       data_(std::move(data)),
       destinations_(ids, shape, ranks_),
       last_tokens_(ranks_ * header_layout_.lanes, -1) {
-  for (const auto& vector : data_.vectors) offsets_.push_back(record_.add_vector(vector.type.bytes));
+  for (const auto& vector : data_.vectors)
+    offsets_.push_back(record_.add_vector(vector.type.bytes));
   for (const Output& output : data_.outputs) {
     stores_.push_back(prepare_output(output.out, shape.capacity * out_bytes(output)));
   }
@@ -164,7 +165,8 @@ class PlannedScatter final : public ScatterBase {
     const auto first = std::ranges::lower_bound(all, first_slot, {}, &Arrival::slot);
     const auto arrivals = arrivals_of({first, all.end()}, source.token, shape_.top_k);
     if (arrivals.empty()) routings_differ(source.rank);
-    for (const Arrival& arrival : arrivals) write_row(source, arrival.slot - first_slot, arrival.row);
+    for (const Arrival& arrival : arrivals)
+      write_row(source, arrival.slot - first_slot, arrival.row);
     rows_placed_[source.rank] += arrivals.size();
   }
 

@@ -65,7 +65,7 @@ class Sequencer {
   void tally(uint32_t rank, const Site& site);
 
   Rings& rings_;
-  std::vector<uint32_t> partners_;         // The leader, or for the leader everyone else.
+  std::vector<uint32_t> partners_;        // The leader, or for the leader everyone else.
   std::vector<std::deque<Site>> unsent_;  // For each rank.
   std::map<Site, Tally> tallies_;
   std::deque<Site> grants_;

@@ -89,7 +89,8 @@ TEST_P(GroupTest, CallsPostedInAnyOrderMeetTheirPartners) {
       for (Operation step : {&RoundTrip::dispatch, &RoundTrip::scatter, &RoundTrip::combine}) {
         std::ranges::shuffle(sites, random);
         std::vector<std::future<std::string>> results;
-        for (int site : sites) results.push_back(submit(rank, all[rank * kSites + site], step, site));
+        for (int site : sites)
+          results.push_back(submit(rank, all[rank * kSites + site], step, site));
         for (auto& result : results) ASSERT_EQ(result.get(), "");
       }
     }

@@ -97,7 +97,8 @@ class RowsTest : public testing::Test {
     const size_t width = rows[0].size(), bytes = width * sizeof(rows[0][0]);
     std::vector<Term> terms;
     for (size_t t = 0; t < rows.size(); ++t) {
-      terms.push_back({bytes_of(rows[t].data()), weights[t] == 1 ? nullptr : bytes_of(&weights[t])});
+      terms.push_back(
+          {bytes_of(rows[t].data()), weights[t] == 1 ? nullptr : bytes_of(&weights[t])});
     }
     Row expected(width);
     for (size_t i = 0; i < width; ++i) {
@@ -110,7 +111,8 @@ class RowsTest : public testing::Test {
     for (const RowKernels* kernels : variants()) {
       for (size_t misalignment : {0, 8}) {
         Bytes buffer(bytes + 3 * kLine, std::byte{0x55});
-        std::byte* out = &buffer[-reinterpret_cast<uintptr_t>(buffer.data()) % kLine + misalignment];
+        std::byte* out =
+            &buffer[-reinterpret_cast<uintptr_t>(buffer.data()) % kLine + misalignment];
         kernels->arithmetic[static_cast<int>(Format::kElement)].sum(out, terms.data(), terms.size(),
                                                                     bytes, Store::kStream);
         kernels->fence();
