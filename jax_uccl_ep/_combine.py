@@ -12,6 +12,7 @@ which lets the backward pass of a combine be one trip and one pass over the rows
 
 import functools
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import jax
@@ -161,8 +162,8 @@ def _spread_jvp(primals: Any, tangents: Any, *, scheme: Scheme, scales: int) -> 
     results = spread_p.bind(*primals, scheme=scheme, scales=scales)
     plan, (x, *others) = split_plan(primals)
     dx, *changes = nonzero(tangents[PLAN_LEAVES:])
-    by_x = sum(_spread(scheme, plan, dx, others[:scales], others[scales:]), [])
-    by_others = sum(_spread(scheme, plan, x, changes[:scales], changes[scales:]), [])
+    by_x = chain(*_spread(scheme, plan, dx, others[:scales], others[scales:]))
+    by_others = chain(*_spread(scheme, plan, x, changes[:scales], changes[scales:]))
     totals = [
         b if a is None else a if b is None else a + b for a, b in zip(by_x, by_others, strict=True)
     ]

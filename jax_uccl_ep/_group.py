@@ -257,7 +257,8 @@ def require_open(where: str, group: Any) -> Group:
 def require_experts(where: str, num_experts: Any, group: Group) -> int:
     if (count := _checks.integer(f"{where}: num_experts", num_experts)) % group.size:
         raise ValueError(
-            f"{where}: num_experts must be a multiple of the group's {group.size} ranks, got {count}"
+            f"{where}: num_experts must be a multiple of the group's {group.size} ranks, "
+            f"got {count}"
         )
     return count
 

@@ -42,7 +42,7 @@ def allgather_over_coordinator(processes: Sequence[int], patience: float) -> All
                     raise CommunicationError(f"lost JAX's coordinator: {error}") from None
             if time.monotonic() > deadline:
                 raise CommunicationError(
-                    f"timed out after {patience:g} s waiting for process {process} to make its Group"
+                    f"timed out after {patience:g} s waiting for process {process} to make a Group"
                 )
 
     def allgather(message: bytes) -> list[bytes]:

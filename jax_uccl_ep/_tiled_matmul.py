@@ -122,7 +122,8 @@ def rows_times_rows(left: jax.Array, right: jax.Array, group_sizes: jax.Array) -
     def product(size: int, start: jax.Array, end: jax.Array) -> jax.Array:
         tile = _Tile(size, start, end, capacity)
         # Both sides are masked: another expert's rows, or the tail, may hold NaN.
-        return _dot(*(jnp.where(tile.mine, tile.of(rows), 0) for rows in (left, right)), (0, 0))
+        a, b = (jnp.where(tile.mine, tile.of(rows), 0) for rows in (left, right))
+        return _dot(a, b, (0, 0))
 
     def expert(cut: _Cuts) -> jax.Array:
         def add_full_tile(i: jax.Array, total: jax.Array) -> jax.Array:

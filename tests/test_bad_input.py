@@ -56,7 +56,7 @@ def planned():
         ({"token_spec": P("data")}, ValueError, "must include the expert axes ('expert',)"),
         ({"token_spec": P(("expert", "model"))}, ValueError, "distinct axes among"),
         ({"token_spec": P("expert", "data")}, ValueError, "only the 1 leading axes"),
-        ({"x": X[:6], "expert_ids": IDS[:6], "weights": None}, ValueError, "expert id -1"),
+        ({"x": X[:6], "expert_ids": IDS[:6], "weights": None}, ValueError, "expert id is -1"),
         ({"x": X[0], "expert_ids": IDS[0], "weights": None}, ValueError, "[T, ..., H], got [4]"),
     ],
 )

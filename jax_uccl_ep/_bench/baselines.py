@@ -94,7 +94,7 @@ def all_to_all(axis: str, num_experts: int, capacity: int) -> Pair:
 
 
 def all_gather(axis: str, num_experts: int, capacity: int) -> Pair:
-    """Gather every token everywhere, pick the local ones, return partial sums. The faster way at few ranks."""
+    """Gather all tokens everywhere, pick the local ones, return partial sums. Best at few ranks."""
 
     def dispatch(x: Array, ids: Array, weights: Array) -> tuple[Array, Any]:
         x, ids, weights = (_gather(a, axis) for a in (x, ids, weights))

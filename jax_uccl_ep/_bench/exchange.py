@@ -1,4 +1,4 @@
-"""Dispatch and combine, each a jitted call of its own so that the rows really exist between them."""
+"""Dispatch and combine, as two jitted calls so that the rows really exist between them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,6 +31,7 @@ def _pairs(group: ep.Group, work: Workload) -> dict[str, baselines.Pair]:
 
 def _split_floats(tree: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
     """The differentiable leaves, and a function that puts others in their place."""
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     floats = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
 

@@ -1,7 +1,8 @@
 """The command FIFO's rate and latency, and what an idle group costs."""
 
-import statistics
 import time
+
+import numpy as np
 
 import jax_uccl_ep as ep
 from jax_uccl_ep._bench.timing import Table
@@ -14,8 +15,11 @@ def fifo(repeats: int) -> Table:
     rates = [native.measure_fifo_rate(_COMMANDS) / 1e6 for _ in range(repeats)]
     trips = [native.measure_fifo_round_trip(_TRIPS) * 1e6 for _ in range(repeats)]
     rows = {
-        name: {"million_commands_per_s": pick(rates), "round_trip_us": pick(trips)}
-        for name, pick in {"median": statistics.median, "lowest": min, "highest": max}.items()
+        name: {
+            "million_commands_per_s": float(np.percentile(rates, percent)),
+            "round_trip_us": float(np.percentile(trips, percent)),
+        }
+        for name, percent in {"median": 50, "lowest": 0, "highest": 100}.items()
     }
     return Table("fifo", {"producers": 1, "proxy_threads": 1, "commands": _COMMANDS}, rows)
 
