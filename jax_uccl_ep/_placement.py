@@ -48,17 +48,18 @@ class Placement:
     mesh: Any  # A Mesh, or the AbstractMesh of the context.
     token_axes: tuple[Axes, ...] | None  # None if the caller's arrays are per rank.
     check_vma: bool
+    vmapped: frozenset[str]  # Kept, because a derivative may be traced after its `vmap` has ended.
 
     @classmethod
     def per_rank(cls) -> "Placement":
         mesh = jax.sharding.get_abstract_mesh()
         # An inner shard_map must treat varying axes as the outer one does, or gradients go wrong.
         checked = not mesh.manual_axes or bool(varying_axes(lax.axis_index(mesh.manual_axes)))
-        return cls(mesh, None, checked)
+        return cls(mesh, None, checked, _compat.explicitly_vmapped_axes())
 
     @property
     def free_axes(self) -> Axes:
-        taken = _compat.explicitly_vmapped_axes().union(self.mesh.manual_axes)
+        taken = self.vmapped.union(self.mesh.manual_axes)
         return tuple(a for a in self.mesh.axis_names if a not in taken)
 
     @property
