@@ -15,6 +15,8 @@ from jax_uccl_ep._ranks import Ranks
 
 # Processes reach `Group` at different times, however short a timeout is chosen for calls.
 _LEAST_PATIENCE = 60.0
+# Connecting follows a round that has brought everyone together.
+_LINK_SECONDS = 45.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +53,10 @@ def connect(
         else lambda message: [message]
     )
 
-    peers = _rounds.all_or_none(gather, processes, lambda: _introduce(key, settings, interface))
+    def introduce() -> dict[str, Any]:
+        return _introduce(key, settings, interface)
+
+    peers = _rounds.all_or_none(gather, processes, introduce)
     _require_agreement(peers)
 
     def path(a: int, b: int) -> native.Path:
@@ -82,7 +87,7 @@ def connect(
             ]
             for a in positions
         }
-        made[0].runtime.connect(links, patience)
+        made[0].runtime.connect(links, _LINK_SECONDS)
 
     try:
         addresses = _rounds.all_or_none(gather, processes, listen)

@@ -1,10 +1,11 @@
-"""Routing errors on their way from a kernel, which cannot raise, to the log and to `check()`."""
+"""Errors on their way from a kernel, which cannot raise, to the log and to `check()`."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from jax_uccl_ep._errors import RoutingError
+from jax_uccl_ep._extension import native
 
 OVERFLOW, BAD_EXPERT_ID = 1, 2  # Values of `Routing.status`, as in xla_ffi/layout.h.
 
@@ -25,15 +26,16 @@ def _explain(status: int, rank: int, found: int, limit: int, token: int) -> str:
     )
 
 
-class RoutingFaults:
-    """Holds the first fault until it is raised. Those that come in between add nothing to it."""
+class Faults:
+    """Holds the first routing fault until it is raised. Those in between add nothing to it."""
 
-    def __init__(self, take: Callable[[], Sequence[int] | None]) -> None:
-        self._take = take
+    def __init__(self, runtime: native.Group) -> None:
+        self._runtime = runtime
         self._lock = threading.Lock()
         self._pending: str | None = None
         self._stopped = threading.Event()
-        # A program that never calls check() must still learn why its loss is NaN.
+        # A program that never calls check() must still learn why its loss is NaN, and one
+        # that XLA aborts in a later collective must have left the cause behind.
         self._watcher = threading.Thread(target=self._watch, name="jax_uccl_ep-faults", daemon=True)
         self._watcher.start()
 
@@ -43,7 +45,7 @@ class RoutingFaults:
 
     def raise_pending(self) -> None:
         with self._lock:
-            self._note(self._take())
+            self._note(self._runtime.take_fault())
             message, self._pending = self._pending, None
         if message is not None:
             raise RoutingError(message)
@@ -58,8 +60,10 @@ class RoutingFaults:
             _logger.error("%s. Results that use this routing are NaN.", self._pending)
 
     def _watch(self) -> None:
-        stopped = False
+        stopped, failure = False, None
         while not stopped:
             stopped = self._stopped.wait(_POLL_SECONDS)
             with self._lock:
-                self._note(self._take())
+                self._note(self._runtime.take_fault())
+            if failure is None and (failure := self._runtime.failure()) is not None:
+                _logger.error("The group has ended: %s", failure)

@@ -4,22 +4,24 @@ import atexit
 import collections
 import functools
 import os
+import sys
 import time
+from concurrent import futures
 from typing import Any, Literal, Self
 
 import jax
-import jax.numpy as jnp
 
 from jax_uccl_ep import _bootstrap, _checks, _compat, _sites
+from jax_uccl_ep._barrier import Barrier
 from jax_uccl_ep._errors import CommunicationError
 from jax_uccl_ep._extension import native
-from jax_uccl_ep._faults import RoutingFaults
+from jax_uccl_ep._faults import Faults
 from jax_uccl_ep._ranks import Ranks
 from jax_uccl_ep._rounds import AllGather
 from jax_uccl_ep._settings import Settings
 
 _LINGER_SECONDS = 30.0  # How long an orderly close goes on delivering to peers.
-_HURRIED_SECONDS = 0.75  # Each wait of a close that an exception or the interpreter's exit causes.
+_HURRIED_SECONDS = 0.5  # Each wait of a close that an exception causes.
 
 _open_groups: dict[str, "Group"] = {}
 
@@ -106,7 +108,8 @@ class Group:
             self._ranks, self._key, self._settings, interface, allgather
         )
         self._layout = self._connection.layout
-        self._faults = RoutingFaults(self._connection.runtime.take_fault)
+        self._faults = Faults(self._connection.runtime)
+        self._barrier = Barrier(mesh)
         native.publish_group(self._key, self._connection.runtime)
         _open_groups[self._key] = self
         _close_at_exit()
@@ -173,50 +176,56 @@ class Group:
         Raises:
           CommunicationError: Each time, once the group has ended.
           RoutingError: Once, if a dispatch has overflowed or met a bad id since the last check.
+          TimeoutError: If a program neither ends nor finishes a call for well over `timeout`.
         """
         if _compat.is_tracing():
             raise ValueError("Group.check: call it outside jit; inside, read routing.status")
         if self._connection is None:
             return
-        if not self._closed:
-            self._wait_for_programs(self._settings.timeout + _LINGER_SECONDS)
+        if not self._closed and not self._wait_for_programs(self._connection.runtime):
+            raise TimeoutError("Group.check: a program is still running, but makes no progress")
         if (failure := self._connection.runtime.failure()) is not None:
             raise CommunicationError(failure)
         self._faults.raise_pending()
 
     def close(self) -> None:
         """Lets the programs launched on the mesh finish, and frees everything. Not collective."""
-        self._close(self._settings.timeout + _LINGER_SECONDS, _LINGER_SECONDS)
+        self._close(hurried=False)
 
-    def _close(self, patience: float, linger: float) -> None:
+    def _close(self, *, hurried: bool) -> None:
         if self._closed or self._connection is None:
             self._closed = True
             return
         try:
-            self._wait_for_programs(patience)
+            if hurried:
+                futures.wait([self._barrier.request()], _HURRIED_SECONDS)
+            else:
+                self._wait_for_programs(self._connection.runtime)
         finally:
             self._closed = True
             native.withdraw_group(self._key)
             del _open_groups[self._key]
-            self._connection.runtime.close(linger)
+            self._connection.runtime.close(_HURRIED_SECONDS if hurried else _LINGER_SECONDS)
+            self._barrier.stop(_HURRIED_SECONDS)
             self._faults.stop()
 
-    def _wait_for_programs(self, patience: float) -> None:
-        """A device runs its programs in order, so one that does nothing marks the end of them."""
-        with jax.set_mesh(self.mesh):
-            marker = _marker(self.mesh)
-        start = time.monotonic()
-        while not marker.is_ready() and (waited := time.monotonic() - start) < patience:
-            time.sleep(min(waited / 16, 0.01))
+    def _wait_for_programs(self, runtime: native.Group) -> bool:
+        """Waits while calls go on finishing. Returns False if the programs have stalled."""
+        reached, calls, deadline = self._barrier.request(), -1, 0.0
+        while not futures.wait([reached], _HURRIED_SECONDS).done:
+            if runtime.failure() is not None:
+                break
+            if calls != (calls := runtime.stats()["calls"]):
+                deadline = time.monotonic() + self._settings.timeout + _LINGER_SECONDS
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
-            self.close()
-        else:
-            self._close(_HURRIED_SECONDS, _HURRIED_SECONDS)
+        self._close(hurried=error_type is not None)
 
     def __repr__(self) -> str:
         name = f", name={self._name!r}" if self._name else ""
@@ -239,13 +248,6 @@ _PATH_NAMES = {
 }
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _marker(mesh: jax.sharding.Mesh) -> jax.Array:
-    return jax.shard_map(
-        lambda: jnp.zeros((), "int32"), mesh=mesh, in_specs=(), out_specs=jax.P()
-    )()
-
-
 def require_open(where: str, group: Any) -> Group:
     if not isinstance(group, Group):
         raise TypeError(f"{where}: group must be a Group, got {type(group).__name__}")
@@ -263,14 +265,21 @@ def require_experts(where: str, num_experts: Any, group: Group) -> int:
     return count
 
 
-def close_all() -> None:
-    """Closes every open group without waiting long for anything."""
+def _close_all() -> None:
+    # After a normal end, other processes may still need this one's part in the last program.
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for group in list(_open_groups.values()):
-        group._close(_HURRIED_SECONDS, _HURRIED_SECONDS)
+        group._close(hurried=crashed or not group.mesh.is_multi_process)
+
+
+def _disown_all() -> None:
+    """A forked child has none of the groups' threads."""
+    while _open_groups:
+        _open_groups.popitem()[1]._closed = True
 
 
 @functools.cache
 def _close_at_exit() -> None:
     # Registered after JAX's own exit handler, so that it runs while JAX still works.
-    atexit.register(close_all)
-    os.register_at_fork(after_in_child=_open_groups.clear)  # A child has none of the threads.
+    atexit.register(_close_all)
+    os.register_at_fork(after_in_child=_disown_all)

@@ -47,10 +47,15 @@ def allgather_over_coordinator(processes: Sequence[int], patience: float) -> All
 
     def allgather(message: bytes) -> list[bytes]:
         number = _rounds_held[members]
-        _rounds_held[members] += 1
         store.key_value_set_bytes(key(number, me), message)
         deadline = time.monotonic() + patience
-        messages = [fetch(number, process, deadline) for process in members]
+        try:
+            messages = [fetch(number, process, deadline) for process in members]
+        except BaseException:  # Takes the message back, so that another attempt can start afresh.
+            with contextlib.suppress(RuntimeError):
+                store.key_value_delete(key(number, me))
+            raise
+        _rounds_held[members] += 1
         if number > 0:  # Everyone has begun this round, so they have all read the last.
             store.key_value_delete(key(number - 1, me))
         return messages
@@ -62,22 +67,32 @@ def all_or_none(
     allgather: AllGather, processes: Sequence[int], step: Callable[[], Any]
 ) -> dict[int, Any]:
     """Runs `step` here and returns every process's result. If one fails, all raise."""
-    me = jax.process_index()
+    message: dict[str, Any] = {"process": jax.process_index(), "step": step.__name__}
+
+    def swap() -> dict[int, Any]:
+        replies = map(json.loads, allgather(json.dumps(message).encode()))
+        return {reply["process"]: reply for reply in replies}
+
     try:
-        result = step()
+        message["result"] = step()
     except Exception as error:
+        message["error"], replies = str(error), {jax.process_index(): message}
         with contextlib.suppress(CommunicationError):
-            allgather(json.dumps({"process": me, "error": str(error)}).encode())
-        if type(error) is RuntimeError:  # From the compiled module.
-            raise CommunicationError(f"cannot set up the group: {error}") from None
+            replies |= swap()
+        if type(error) is RuntimeError:  # From the compiled module. The cause may lie elsewhere.
+            _raise_errors(replies)
         raise
-    replies = allgather(json.dumps({"process": me, "result": result}).encode())
-    by_process = {reply["process"]: reply for reply in map(json.loads, replies)}
+    replies = swap()
+    _raise_errors(replies)
     for process in processes:
-        if process not in by_process:
+        if process not in replies:
             raise ValueError(f"Group: allgather returned no message from process {process}")
-        if "error" in by_process[process]:
-            raise CommunicationError(
-                f"process {process} cannot set up the group: {by_process[process]['error']}"
-            )
-    return {process: by_process[process]["result"] for process in processes}
+        if replies[process]["step"] != message["step"]:
+            raise CommunicationError(f"process {process} is at another step of making a Group")
+    return {process: replies[process]["result"] for process in processes}
+
+
+def _raise_errors(replies: dict[int, Any]) -> None:
+    errors = [f"process {p}: {reply['error']}" for p, reply in replies.items() if "error" in reply]
+    if errors:
+        raise CommunicationError(f"cannot set up the group: {'; '.join(errors)}") from None

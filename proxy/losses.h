@@ -13,6 +13,9 @@ namespace uccl_ep {
 
 class Losses {
  public:
+  // Stands for the peer when the fault is in this rank's own proxy.
+  static constexpr uint32_t kEveryone = ~uint32_t{0};
+
   // `doorbell` wakes the thread that reads this record.
   explicit Losses(Doorbell& doorbell) : doorbell_(doorbell) {}
 

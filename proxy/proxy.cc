@@ -28,7 +28,7 @@ Proxy::Proxy(Window& window, Losses& losses, std::unique_ptr<Transport> transpor
     try {
       run();
     } catch (const std::exception& error) {
-      for (uint32_t peer = 0; peer < lost_.size(); ++peer) losses_.report(peer, error.what());
+      losses_.report(Losses::kEveryone, error.what());
       if (!drain_reported_) drained_.set_value();  // Nothing more will be delivered.
     }
   });
@@ -50,8 +50,7 @@ std::future<void> Proxy::drain() {
 void Proxy::wake() { eventfd_write(wake_fd_.get(), 1); }
 
 void Proxy::run() {
-  Backoff backoff;
-  bool armed = false;
+  Idler idler(doorbell_);
   for (;;) {
     // Acquires drain()'s release, so the step below sees every command pushed before it.
     const Phase phase = phase_.load(std::memory_order_acquire);
@@ -62,20 +61,11 @@ void Proxy::run() {
       if (drain_reported_) drained_.set_value();
       progress = transport_->flush();
     }
-    if (progress) {
-      if (std::exchange(armed, false)) doorbell_.disarm();
-      backoff.reset();
-    } else if (backoff.pause()) {
-      continue;
-    } else if (!std::exchange(armed, true)) {
-      doorbell_.arm();
-    } else {
-      transport_->wait(wake_fd_.get(), 1s);
-      eventfd_t ignored;
-      eventfd_read(wake_fd_.get(), &ignored);
-      doorbell_.disarm();
-      armed = false;
-    }
+    if (!idler.should_sleep(progress)) continue;
+    transport_->wait(wake_fd_.get(), 1s);
+    eventfd_t ignored;
+    eventfd_read(wake_fd_.get(), &ignored);
+    doorbell_.disarm();
   }
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <utility>
 
 namespace uccl_ep {
 
@@ -44,6 +45,30 @@ class Doorbell {
 
  private:
   std::atomic<uint32_t> armed_{0};
+};
+
+// Paces a polling loop: backs off, arms the doorbell, and lets the loop look once more.
+class Idler {
+ public:
+  explicit Idler(Doorbell& doorbell) : doorbell_(doorbell) {}
+
+  // Call it after each look for work.
+  bool should_sleep(bool found_work) {
+    if (found_work) {
+      if (std::exchange(armed_, false)) doorbell_.disarm();
+      backoff_.reset();
+      return false;
+    }
+    if (backoff_.pause()) return false;
+    armed_ = !armed_;
+    if (armed_) doorbell_.arm();
+    return !armed_;
+  }
+
+ private:
+  Doorbell& doorbell_;
+  Backoff backoff_;
+  bool armed_ = false;
 };
 
 }  // namespace uccl_ep

@@ -273,6 +273,28 @@ def test_a_damaged_routing_is_an_error(open_group, field, offset):
         ep.combine(rows, damaged).block_until_ready()
 
 
+@pytest.mark.parametrize("operation", ["combine", "dispatch_like"])
+def test_ranks_that_hold_different_routings_are_refused(open_group, operation):
+    group = open_group(2)
+
+    def mixed(x, ids):
+        # Every token reaches both ranks in both, so only the experts tell them apart.
+        a, b = (dispatch(group, x, ids + shift, None) for shift in (0, 1))
+        rows, routing = jax.tree.map(functools.partial(jnp.where, x[0, 0] > 1), a, b)
+        return ep.combine(rows, routing) if operation == "combine" else ep.dispatch_like(x, routing)
+
+    ids = np.tile([0, 4], (8, 1))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="do not come from one dispatch"):
+        jax.jit(per_rank(group, mixed))(X, ids).block_until_ready()
+
+
+def test_a_row_that_no_token_fills_is_an_error(open_group):
+    _, routing = dispatch(open_group())
+    damaged = dataclasses.replace(routing, expert_index=routing.expert_index.clip(0))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Routing is damaged"):
+        ep.dispatch_like(X, damaged).block_until_ready()
+
+
 def test_rows_past_four_gibibytes(open_group):
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     require(memory > 8 << 30, "needs 8 GiB of memory, which it maps but hardly touches")

@@ -1,5 +1,6 @@
 """A group's life in one process: opening, closing, failing, and what it holds."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -92,16 +93,16 @@ def test_a_custom_allgather_is_used(open_group):
 
 
 def branching(group, first, others):
-    """A program in which rank 1 makes one call and the other ranks make another."""
+    """Launches a program in which rank 1 makes one call and the other ranks make another."""
 
     def model(x, ids):
         return lax.cond(lax.axis_index("expert") == 1, first, others, x, ids)
 
-    return lambda: jax.jit(per_rank(group, model))(X, IDS).block_until_ready()
+    return jax.jit(per_rank(group, model))(X, IDS)
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
-def test_a_timeout_names_the_rank_and_ends_the_group(open_group, transport):
+def test_a_timeout_names_the_rank_and_ends_the_group(open_group, transport, caplog):
     group = open_group(timeout=0.5, transport=transport)
 
     def exchange(x, ids):
@@ -109,14 +110,28 @@ def test_a_timeout_names_the_rank_and_ends_the_group(open_group, transport):
 
     message = "timed out after 0.5 s waiting for rank 1 to reach"
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        branching(group, lambda x, ids: x, exchange)()
+        branching(group, lambda x, ids: x, exchange).block_until_ready()
     for _ in range(2):
         with pytest.raises(ep.CommunicationError, match=message):
             group.check()
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         layer(group, *F).block_until_ready()
     group.close()
+    assert caplog.text.count(message) == 1
     assert_is_f(run_f(open_group(transport=transport)))
+
+
+def test_an_exception_closes_the_group_without_waiting_for_its_timeout(open_group):
+    group = open_group(timeout=3600)
+
+    def exchange(x, ids):
+        return ep.combine(*ep.dispatch(x, ids, group=group, num_experts=8, capacity=4))
+
+    with contextlib.suppress(KeyError), group:
+        stuck = branching(group, lambda x, ids: x, exchange)
+        raise KeyError
+    with pytest.raises(jax.errors.JaxRuntimeError, match="closed"):
+        stuck.block_until_ready()
 
 
 def test_shapes_alternate_with_one_rank_late_each_time(open_group):

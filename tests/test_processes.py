@@ -29,6 +29,14 @@ def test_slow_is_not_dead():
     play("late")
 
 
+def test_a_process_that_ends_first_finishes_its_part():
+    play("early_exit")
+
+
+def test_a_group_can_be_made_after_an_attempt_has_timed_out():
+    play("retry")
+
+
 def test_two_jobs_at_once_on_one_core():
     def job():
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # This thread and its children.

@@ -4,11 +4,14 @@
 #include <future>
 
 #include "xla_ffi/cpu/processor.h"
+#include "xla_ffi/spare_threads.h"
 
 namespace uccl_ep {
 
 Group::Group(Options options) : options_(std::move(options)) {
-  cpu::row_kernels();  // A bad choice of kernels is reported here, and not by the first call.
+  // What can fail on first use is used here, where that is a plain error.
+  cpu::row_kernels();
+  run_on_spare_thread([] {});
   Endpoint::Options endpoint = options_.endpoint;
   endpoint.shape = {layout().ranks, layout().channels(), layout().data_bytes()};
   for (const auto& [position, cores] : options_.positions) {

@@ -119,7 +119,11 @@ static_assert(sizeof(Signature) % kUnit == 0);
 struct HeaderLayout {
   static constexpr uint64_t kBadToken = sizeof(Signature) / 4;  // The first with a bad id, or -1.
   static constexpr uint64_t kBadId = kBadToken + 1;
-  static constexpr uint64_t kRecords = kBadId + 1;  // For each lane, to this destination.
+
+  // These differ by destination. The two digests are zero in a dispatch: see slot_digest().
+  static constexpr uint64_t kSlotsSent = kBadId + 1;  // Of the sender's slots that have rows there.
+  static constexpr uint64_t kSlotsHeld = kSlotsSent + 1;  // Of the slots from there that it holds.
+  static constexpr uint64_t kRecords = kSlotsHeld + 1;    // How many will come on each lane.
 
   uint32_t lanes = 1;
   uint32_t experts = 0;  // Zero, except in a dispatch.
@@ -162,6 +166,13 @@ struct Arrival {
   int32_t slot;  // token * K + k, at the source.
   int32_t row;
 };
+
+// Summed over the slots that one rank has at another. If the two ends get different sums, their
+// routings do not come from one dispatch.
+constexpr uint32_t slot_digest(uint32_t slot, uint32_t local_expert) {
+  const uint64_t mixed = ((uint64_t{slot} << 32 | local_expert) + 1) * 0x9e3779b97f4a7c15;
+  return static_cast<uint32_t>((mixed ^ mixed >> 32) * 0xd6e8feb86659fd93 >> 32);
+}
 
 // The rows that one rank's experts take if each keeps at most `limit` of its demand.
 constexpr uint64_t rows_taken(const int32_t* demand, uint32_t experts, uint64_t limit,

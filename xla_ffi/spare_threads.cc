@@ -17,6 +17,9 @@ constexpr auto kIdleLifetime = std::chrono::seconds(1);
 
 class Pool {
  public:
+  // The first thread stays, so that a task is run even if no more can be started.
+  Pool() { add_thread(true); }
+
   void run(std::function<void()> task) {
     std::unique_lock lock(mutex_);
     tasks_.push_back(std::move(task));
@@ -24,35 +27,30 @@ class Pool {
     lock.unlock();
     if (!needs_thread) return wake_.notify_one();
     try {
-      std::thread([this] {
-        set_up_thread("ep-complete");
-        serve();
-      }).detach();
+      add_thread(false);
     } catch (const std::system_error&) {
-      // Out of threads. A future that is never completed hangs for certain; this only might.
-      std::unique_lock again(mutex_);
-      if (!tasks_.empty()) run_next(again);
+      // The task waits for a busy thread. Running it here could block an engine.
     }
   }
 
  private:
-  void serve() {
-    std::unique_lock lock(mutex_);
-    for (;;) {
-      ++idle_;
-      const bool has_work = wake_.wait_for(lock, kIdleLifetime, [&] { return !tasks_.empty(); });
-      --idle_;
-      if (!has_work) return;
-      run_next(lock);
-    }
+  void add_thread(bool stays) {
+    std::thread([this, stays] {
+      set_up_thread("ep-complete");
+      while (std::function<void()> task = take(stays)) task();
+    }).detach();
   }
 
-  void run_next(std::unique_lock<std::mutex>& lock) {
+  std::function<void()> take(bool stays) {
+    std::unique_lock lock(mutex_);
+    const auto has_work = [&] { return !tasks_.empty(); };
+    ++idle_;
+    stays ? wake_.wait(lock, has_work) : void(wake_.wait_for(lock, kIdleLifetime, has_work));
+    --idle_;
+    if (!has_work()) return nullptr;
     std::function<void()> task = std::move(tasks_.front());
     tasks_.pop_front();
-    lock.unlock();
-    std::exchange(task, nullptr)();
-    lock.lock();
+    return task;
   }
 
   std::mutex mutex_;

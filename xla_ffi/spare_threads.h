@@ -8,7 +8,8 @@
 
 namespace uccl_ep {
 
-// Runs `task` on an idle thread, or on a new one if none is idle. Idle threads soon end.
+// Runs `task` on an idle thread, or on a new one if none is idle. Idle threads soon end,
+// but for one. Only the first call can throw.
 void run_on_spare_thread(std::function<void()> task);
 
 }  // namespace uccl_ep

@@ -39,9 +39,9 @@ class ProxyTest : public testing::Test {
     ASSERT_TRUE(proxy_->push(command, [] { return false; }));
   }
 
-  std::string cause_of_loss() {
-    EXPECT_TRUE(eventually([&] { return losses_.causes().contains(1); }));
-    return losses_.causes()[1];
+  std::string cause_of_loss(uint32_t peer = 1) {
+    EXPECT_TRUE(eventually([&] { return losses_.causes().contains(peer); }));
+    return losses_.causes()[peer];
   }
 
   Window window_{{.ranks = 2, .channels = 2, .data_bytes = 4096}, 0};
@@ -100,7 +100,7 @@ TEST_F(ProxyTest, RefusesAnAcknowledgementOfNothing) {
 
 TEST_F(ProxyTest, RefusesACommandThatReadsPastTheWindow) {
   push({.peer = 1, .source = 64, .length = 1});
-  EXPECT_EQ(cause_of_loss(), "a command for rank 1 is out of bounds");
+  EXPECT_EQ(cause_of_loss(Losses::kEveryone), "a command for rank 1 is out of bounds");
 }
 
 }  // namespace

@@ -53,6 +53,29 @@ def late():
         small_case().check(group)
 
 
+def early_exit():
+    """Process 1 launches its last program and ends, long before process 0 launches its own."""
+    group, case = ep.Group(make_mesh(expert=2), "expert", timeout=60), small_case()
+    program, inputs = case.program(group), case.inputs(group, 0, None)[1]
+    if jax.process_index() == 1:
+        return program(*inputs)
+    time.sleep(4)
+    return case.check(group, [0], program=program)
+
+
+def retry():
+    """Process 0 gives up on its first attempt before process 1 comes."""
+    mesh = make_mesh(expert=2)
+    if jax.process_index() == 0:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("jax_uccl_ep._bootstrap._LEAST_PATIENCE", 0)
+            with pytest.raises(ep.CommunicationError, match="waiting for process 1"):
+                ep.Group(mesh, "expert", timeout=0.1)
+    sync_global_devices("gave up")
+    with ep.Group(mesh, "expert", timeout=60) as group:
+        small_case().check(group)
+
+
 def one_core():
     assert len(os.sched_getaffinity(0)) == 1
     for transport in ("auto", "tcp"):

@@ -91,22 +91,12 @@ void Engine::end(Ending ending) {
 }
 
 void Engine::run() {
-  Backoff backoff;
-  bool armed = false;
+  Idler idler(doorbell_);
   while (!is_ending_.load(std::memory_order_relaxed)) {
-    if (step()) {
-      if (std::exchange(armed, false)) doorbell_.disarm();
-      backoff.reset();
-    } else if (backoff.pause()) {
-      continue;
-    } else if (!std::exchange(armed, true)) {
-      doorbell_.arm();
-    } else {
-      watch_peers();
-      watch_deadline();
-      doorbell_.sleep(kLookInterval);
-      armed = false;
-    }
+    if (!idler.should_sleep(step())) continue;
+    watch_peers();
+    watch_deadline();
+    doorbell_.sleep(kLookInterval);
   }
 }
 
@@ -135,7 +125,8 @@ bool Engine::step() {
 
 bool Engine::admit() {
   if (!has_mail_.load(std::memory_order_relaxed)) return false;
-  if (calls_.empty()) last_progress_ = Clock::now();
+  // The leader's own arrival must not restart the wait of a rank that came earlier.
+  if (calls_.empty() && !sequencer_.longest_unready()) last_progress_ = Clock::now();
   std::vector<Site> sites;
   {
     const std::lock_guard lock(mutex_);
@@ -168,6 +159,8 @@ void Engine::watch_peers() {
     departed_[peer] = farewell.calls_finished;
   }
   for (const auto& [peer, cause] : losses) {
+    if (peer == Losses::kEveryone)
+      throw Error("the proxy of rank ", rings_.rank(), " failed: ", cause);
     if (!departed_.contains(peer)) throw Error("lost rank ", peer, ": ", cause);
   }
   for (const auto& [peer, finished] : departed_) {

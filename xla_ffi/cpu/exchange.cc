@@ -49,6 +49,22 @@ Exchange::Exchange(const Turn& turn, const Shape& shape, RecordLayout record,
   header(rank_)[HeaderLayout::kBadToken] = -1;
 }
 
+void Exchange::follow(const Plan& plan) {
+  plan.validate(shape_, ranks_);
+  const int32_t local_experts = shape_.experts / ranks_;
+  for (int32_t slot = 0; slot < shape_.slots(); ++slot) {
+    if (const int32_t id = plan.ids[slot]; id >= 0) {
+      greetings_[id / local_experts].slots_sent += slot_digest(slot, id % local_experts);
+    }
+  }
+  for (uint32_t source = 0; source < ranks_; ++source) {
+    for (const auto& [slot, row] : plan.from(source)) {
+      greetings_[source].slots_held += slot_digest(slot, plan.expert_index[row]);
+    }
+  }
+  if (greetings_[rank_].slots_sent != greetings_[rank_].slots_held) routings_differ(rank_);
+}
+
 void Exchange::start() {
   const WindowLayout& layout = rings_.layout();
   if (ranks_ > 1 && record_.bytes > layout.lane_bytes()) {
@@ -99,6 +115,8 @@ bool Exchange::send_headers() {
   for (uint32_t peer : rings_.peers()) {
     Greeting& greeting = greetings_[peer];
     if (greeting.sent == header_layout_.words()) continue;
+    header(rank_)[HeaderLayout::kSlotsSent] = static_cast<int32_t>(greeting.slots_sent);
+    header(rank_)[HeaderLayout::kSlotsHeld] = static_cast<int32_t>(greeting.slots_held);
     std::ranges::copy(greeting.records, header(rank_) + HeaderLayout::kRecords);
     for (; greeting.sent < header_layout_.words(); greeting.sent += kUnitWords) {
       std::byte* unit = greeting.ring->out.reserve(kUnit);
@@ -131,6 +149,10 @@ bool Exchange::receive_headers() {
     }
     if (greeting.received < header_layout_.words()) continue;
     --headers_to_receive_;
+    if (header(peer)[HeaderLayout::kSlotsSent] != static_cast<int32_t>(greeting.slots_held) ||
+        header(peer)[HeaderLayout::kSlotsHeld] != static_cast<int32_t>(greeting.slots_sent)) {
+      routings_differ(peer);
+    }
     for (uint32_t l = 0; l < header_layout_.lanes; ++l) {
       const int32_t records = header(peer)[HeaderLayout::kRecords + l];
       if (records < 0 || records > shape_.tokens) throw Error("rank ", peer, " sent a bad header");

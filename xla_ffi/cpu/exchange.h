@@ -51,6 +51,9 @@ class Exchange {
 
   int32_t* header(uint32_t rank) { return headers_.data() + rank * header_layout_.words(); }
 
+  // Before start(): validates a plan, and has the headers check that the peers' plans match it.
+  void follow(const Plan& plan);
+
   // Announces, before start(), that `token` will be sent to `peer`.
   void will_send(uint32_t peer, int32_t token) { ++lane(peer, token).to_send; }
 
@@ -79,8 +82,9 @@ class Exchange {
   };
   struct Greeting {
     Duplex* ring = nullptr;
-    size_t sent = 0, received = 0;  // Words of the header.
-    std::vector<int32_t> records;   // What our header announces for each lane.
+    size_t sent = 0, received = 0;            // Words of the header.
+    uint32_t slots_sent = 0, slots_held = 0;  // Digests.
+    std::vector<int32_t> records;             // What our header announces for each lane.
   };
 
   Lane& lane(uint32_t peer, int32_t token) {

@@ -21,7 +21,7 @@ class Gather final : public Exchange {
         data_(std::move(data)),
         destinations_(plan.ids, shape, ranks_),
         partials_(ranks_) {
-    plan.validate(shape, ranks_);
+    follow(plan);
     for (const GatherData::Sum& sum : data_.sums) {
       offsets_.push_back(record_.add_vector(sum.type.bytes));
       stores_.push_back(prepare_output(sum.out, shape.tokens * sum.type.bytes));

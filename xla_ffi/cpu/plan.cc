@@ -17,6 +17,10 @@ void Plan::validate(const Shape& shape, uint32_t ranks) const {
   require(source_starts[0] == 0 && std::is_sorted(source_starts, source_starts + ranks + 1) &&
               source_starts[ranks] <= shape.capacity,
           "row counts");
+  uint32_t unclaimed = 0;  // Cancels out if each row in use has exactly one arrival.
+  for (int32_t row = 0; row < shape.capacity; ++row) {
+    if (expert_index[row] >= 0) unclaimed += slot_digest(row, 0);
+  }
   for (uint32_t source = 0; source < ranks; ++source) {
     int32_t previous = -1;
     for (const Arrival& arrival : from(source)) {
@@ -24,8 +28,10 @@ void Plan::validate(const Shape& shape, uint32_t ranks) const {
       require(arrival.row >= 0 && arrival.row < shape.capacity && expert_index[arrival.row] >= 0,
               "rows");
       previous = arrival.slot;
+      unclaimed -= slot_digest(arrival.row, 0);
     }
   }
+  require(unclaimed == 0, "rows");
 }
 
 std::span<const Arrival> arrivals_of(std::span<const Arrival> arrivals, int32_t token,

@@ -154,7 +154,7 @@ class PlannedScatter final : public ScatterBase {
  public:
   PlannedScatter(const Turn& turn, const Shape& shape, const Plan& plan, ScatterData data)
       : ScatterBase(turn, shape, std::move(data), plan.ids), plan_(plan), rows_placed_(ranks_) {
-    plan.validate(shape, ranks_);
+    follow(plan);
     announce();
   }
 

@@ -115,6 +115,17 @@ TEST_P(GroupTest, ATimeoutNamesTheLateRankOnEveryRank) {
   }
 }
 
+TEST_P(GroupTest, ALeaderThatComesLateIsNotBlamedForARankThatNeverDoes) {
+  if (GetParam() != Route::kSharedMemory) GTEST_SKIP() << "it takes seconds, and no path matters";
+  open(4s);
+  auto& all = trips(kRanks);
+  auto early = submit(1, all[1], &RoundTrip::dispatch);
+  std::this_thread::sleep_for(2500ms);
+  auto late = submit(0, all[0], &RoundTrip::dispatch);
+  EXPECT_TRUE(says(early.get(), "rank 2 to reach"));
+  EXPECT_TRUE(says(late.get(), "rank 2 to reach"));
+}
+
 TEST_P(GroupTest, RanksWithDifferentShapesSeeBothSides) {
   open();
   auto& all = trips(kRanks);
