@@ -66,23 +66,24 @@ def _batch(
     primitive: Primitive, axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any
 ) -> tuple[Any, Any]:
     mapped = [i for i, dim in enumerate(dims) if dim is not None]
+    explicit = tuple(axis.explicit_mesh_axis or ())  # Read here: it is None once they are manual.
 
     def each_element(*args: jax.Array) -> Any:
         if not mapped:
             return primitive.bind(*args, **params)
         # A batch that is spread over a mesh axis makes every operand vary along it.
-        spread = {*(axis.spmd_name or ()), *(axis.explicit_mesh_axis or ())}
+        spread = {*(axis.spmd_name or ()), *explicit}
         spread &= set().union(*(varying_axes(args[i]) for i in mapped))
+        args = tuple(vary(arg, spread) for arg in args)
 
         def one(element: dict[int, jax.Array]) -> Any:
-            operands = (vary(element.get(i, arg), spread) for i, arg in enumerate(args))
-            return primitive.bind(*operands, **params)
+            return primitive.bind(*(element.get(i, arg) for i, arg in enumerate(args)), **params)
 
         return lax.map(one, {i: args[i] for i in mapped})
 
     args = tuple(a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True))
-    if axis.explicit_mesh_axis:  # The one kind of axis that the call's own shard_map had to leave.
-        batch = Spec((tuple(axis.explicit_mesh_axis),) if mapped else ())
+    if explicit:  # The one kind of axis that the call's own shard_map had to leave.
+        batch = Spec((explicit,) if mapped else ())
         specs = tuple(Spec() if dim is None else batch for dim in dims)
         results = Placement.per_rank().run(each_element, args, specs, batch)
     else:
