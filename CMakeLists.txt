@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(jax_uccl_ep LANGUAGES CXX)
 
-option(UCCL_EP_PYTHON "Build the Python extension" ${SKBUILD})
+option(UCCL_EP_PYTHON "Build the Python extension" OFF)
 
 enable_testing()
 add_subdirectory(proxy)

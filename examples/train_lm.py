@@ -142,7 +142,8 @@ def generate(model: Model, prompt: np.ndarray, length: int, seed: int) -> str:
     for position in range(length):
         windows = np.tile(np.array(text[-CONTEXT:], np.int32), (jax.device_count(), 1))
         text.append(int(next_byte(model, shard(windows), position)))
-    return bytes(text[len(prompt) :]).decode(errors="replace")
+    sample = bytes(text[len(prompt) :]).decode(errors="replace")
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in sample)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from fractions import Fraction
 from typing import Literal
 
@@ -26,10 +27,10 @@ def check_capacity(where: str, capacity: Capacity, align: int) -> None:
         return
     if isinstance(capacity, str):
         _checks.one_of(f"{where}, if a string,", capacity, ["worst_case"])
-    elif isinstance(capacity, float):
+    elif not isinstance(capacity, numbers.Integral):
+        hint = f": pass CapacityFactor({capacity})" if isinstance(capacity, float) else ""
         raise TypeError(
-            f"{where} must be an int, 'worst_case' or a CapacityFactor, got {capacity}: "
-            f"for a factor, pass CapacityFactor({capacity})"
+            f"{where} must be a static int, 'worst_case' or a CapacityFactor, got {capacity!r}{hint}"
         )
     elif _checks.integer(where, capacity) % align:
         raise ValueError(f"{where} must be a multiple of align={align}, got {capacity}")

@@ -83,6 +83,11 @@ def dispatch(
     check_capacity("dispatch: capacity", capacity, scheme.align)
     drop = _checks.one_of("dispatch: on_overflow", on_overflow, ["error", "drop"]) == "drop"
     ids = _checked_ids(expert_ids)
+    if getattr(x, "shape", ())[:-1] == ids.shape:
+        raise ValueError(
+            f"dispatch: expert_ids must have shape [..., K], got {list(ids.shape)} for x of shape "
+            f"{list(x.shape)}: for top-1, pass expert_ids[..., None]"
+        )
     leaves, tree = _checks.token_leaves("dispatch: x", x, ids.shape[:-1])
     placement = place_tokens("dispatch", group, leaves[0], token_spec)
     values = [_checked_weights(weights, ids), *leaves]

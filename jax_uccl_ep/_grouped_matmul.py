@@ -44,9 +44,10 @@ def grouped_matmul(tokens: jax.Array, w: jax.Array, routing: Routing | jax.Array
         placement, sizes = Placement.per_rank(), _checked_sizes(routing, tokens)
     experts = sizes.shape[-1] * placement.count(expert_axes)
     if w.ndim != 3 or w.shape[:2] != (experts, tokens.shape[-1]):
+        whose = "all the" if expert_axes else "only this rank's"
         raise ValueError(
             f"grouped_matmul: w must have shape [{experts}, {tokens.shape[-1]}, N], "
-            f"got {list(w.shape)}"
+            f"got {list(w.shape)}: it holds {whose} experts"
         )
     return _grouped_matmul(placement, expert_axes, tokens, w, sizes)
 

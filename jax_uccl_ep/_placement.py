@@ -171,7 +171,8 @@ def place_tokens(where: str, group: Group, x: jax.Array, token_spec: Any) -> Pla
         if size % here.count(names):
             raise ValueError(
                 f"{where}: the leading shape {list(leading)} must divide into {here.count(names)} "
-                f"shards over the mesh axes {names}: pad with tokens whose expert id is -1"
+                f"shards over the mesh axes {names}: pad with tokens whose expert id is -1, "
+                f"or shard other axes with token_spec"
             )
     return dataclasses.replace(here, token_axes=axes)
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from jax_uccl_ep._errors import CommunicationError
 
 AllGather = Callable[[bytes], Sequence[bytes]]
 
+_REMINDER_SECONDS = 20.0
+_logger = logging.getLogger("jax_uccl_ep")
 _rounds_held: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
@@ -34,12 +37,16 @@ def allgather_over_coordinator(processes: Sequence[int], patience: float) -> All
         return f"jax_uccl_ep/{hash(members):x}/{number}/{process}"
 
     def fetch(number: int, process: int, deadline: float) -> bytes:
+        remind_at = time.monotonic() + _REMINDER_SECONDS
         while True:
             try:  # In short waits, so that Ctrl-C gets through.
                 return store.blocking_key_value_get_bytes(key(number, process), 500)
             except RuntimeError as error:
                 if "DEADLINE_EXCEEDED" not in str(error):
                     raise CommunicationError(f"lost JAX's coordinator: {error}") from None
+            if time.monotonic() > remind_at:
+                _logger.warning("Group is waiting for process %d to make the same group", process)
+                remind_at = float("inf")
             if time.monotonic() > deadline:
                 raise CommunicationError(
                     f"timed out after {patience:g} s waiting for process {process} to make a Group"

@@ -54,6 +54,14 @@ def test_bfloat16_eagerly_with_no_mesh_set(open_group, kind):
     assert_allclose(np.asarray(aux.load).sum(), 1, rtol=1e-6)
 
 
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("data")], ids=str)
+def test_the_output_is_sharded_like_the_input(open_group, spec):
+    group = open_group(make_mesh(AxisType.Explicit, data=2, expert=2))
+    with jax.set_mesh(group.mesh):
+        layer, x = MoE(12, 20, 8, 2, group=group, rngs=nnx.Rngs(0)), jax.device_put(X, spec)
+        assert jax.typeof(jax.eval_shape(lambda x: x + layer(x)[0], x)) == jax.typeof(x)
+
+
 def test_bad_input(open_group):
     options = {"group": open_group(), "rngs": nnx.Rngs(0)}
     with pytest.raises(ValueError, match="top_k must be between 1 and 8, got 9"):

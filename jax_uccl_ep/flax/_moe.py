@@ -116,6 +116,12 @@ class MoE(nnx.Module):
             out = ep.grouped_matmul(jax.nn.silu(gate) * up, self.w_down[...].astype(dtype), routing)
         with jax.named_scope("combine"):
             y = ep.combine(out, routing)
+            if self.group.mesh.explicit_axes:  # Sharded as it came, so that `x + y` is well typed.
+                mesh = jax.sharding.get_abstract_mesh()
+                spec = jax.typeof(x).sharding.spec
+                y = jax.sharding.reshard(
+                    y, jax.NamedSharding(self.group.mesh if mesh.empty else mesh, spec)
+                )
 
         load = chosen.mean(tuple(range(x.ndim)), dtype=jnp.float32)
         importance = probabilities.mean(tuple(range(x.ndim - 1)))

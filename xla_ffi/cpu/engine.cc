@@ -174,7 +174,8 @@ void Engine::watch_deadline() {
   const Duration timeout = endpoint_.options().timeout, idle = Clock::now() - last_progress_;
   const auto time_out = [&](const std::vector<uint32_t>& ranks, const std::string& what) {
     throw Error("timed out after ", std::chrono::duration<double>(timeout).count(),
-                " s waiting for ", list_ranks(ranks), " ", what);
+                " s waiting for ", list_ranks(ranks), " ", what,
+                ". If it is only slow, raise the Group's timeout");
   };
   if (idle < timeout) return;
   if (exchange_) {
