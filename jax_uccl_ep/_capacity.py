@@ -30,7 +30,8 @@ def check_capacity(where: str, capacity: Capacity, align: int) -> None:
     elif not isinstance(capacity, numbers.Integral):
         hint = f": pass CapacityFactor({capacity})" if isinstance(capacity, float) else ""
         raise TypeError(
-            f"{where} must be a static int, 'worst_case' or a CapacityFactor, got {capacity!r}{hint}"
+            f"{where} must be a static int, 'worst_case' or a CapacityFactor, got "
+            f"{capacity!r}{hint}"
         )
     elif _checks.integer(where, capacity) % align:
         raise ValueError(f"{where} must be a multiple of align={align}, got {capacity}")
