@@ -156,7 +156,10 @@ def test_shapes_alternate_with_one_rank_late_each_time(open_group):
 
 
 def holdings():
-    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm") if path.exists()]
+    names = []
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # It may have ended since.
+            names.append(Path(f"/proc/self/task/{thread}/comm").read_text())
     return {
         "threads": sum(name.startswith(("ep-engine", "ep-proxy")) for name in names),
         "files": len(os.listdir("/proc/self/fd")),
