@@ -152,7 +152,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="default: Python's documentation of itself")
-    add("--steps", type=int, default=1000, help="default: %(default)s")
+    add("--steps", type=int, default=700, help="default: %(default)s")
     add("--batch", type=int, default=16, help="sequences a step, rounded up to suit the devices")
     add("--devices", type=int, default=4, help="virtual devices, when run alone (default: 4)")
     add("--data", type=int, help="size of the data axis (default: 2 for 4, 6, 8... devices)")
