@@ -27,10 +27,10 @@ from jax_uccl_ep._primitive import (
     nonzero,
     or_zeros,
     plan_axes,
-    split_plan,
     vary_together,
+    where_linear,
 )
-from jax_uccl_ep._routing import PLAN_LEAVES, Plan, Routing, Scheme, require_routing
+from jax_uccl_ep._routing import PLAN_LEAVES, Plan, Routing, Scheme, require_routing, split_plan
 from jax_uccl_ep._scatter import Values, gather_p, move
 
 
@@ -130,11 +130,6 @@ combine_p = define_exchange("combine", _combine_types)
 spread_p = define_exchange("spread", _spread_types)
 
 
-def _where_linear(operands: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-    """The values beside the operands that are being transposed, and None for the rest."""
-    return [v if ad.is_undefined_primal(o) else None for o, v in zip(operands, values, strict=True)]
-
-
 def _combine_jvp(primals: Any, tangents: Any, *, scheme: Scheme) -> tuple[Any, Any]:
     results = combine_p.bind(*primals, scheme=scheme)
     plan, values = split_plan(primals)
@@ -151,7 +146,7 @@ def _combine_transpose(cotangents: Any, *operands: Any, scheme: Scheme) -> list[
     rows, weights = values[::2], values[1::2]
     (x,) = nonzero(cotangents)
     by_rows, by_weights = _spread(
-        scheme, plan, x, _where_linear(rows, weights), _where_linear(weights, rows)
+        scheme, plan, x, where_linear(rows, weights), where_linear(weights, rows)
     )
     return [None] * PLAN_LEAVES + [
         c for pair in zip(by_rows, by_weights, strict=True) for c in pair
@@ -179,7 +174,7 @@ def _spread_transpose(cotangents: Any, *operands: Any, scheme: Scheme, scales: i
             *zip(others[scales:], given[scales:], strict=True),
         ]
         return [None] * PLAN_LEAVES + [_weighted_sum(scheme, plan, pairs)] + [None] * len(others)
-    given = _where_linear(others, given)
+    given = where_linear(others, given)
     by_partners, by_scales = _spread(scheme, plan, x, given[scales:], given[:scales])
     return [None] * (PLAN_LEAVES + 1) + by_scales + by_partners
 

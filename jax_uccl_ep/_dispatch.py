@@ -16,8 +16,8 @@ from jax_uccl_ep import _checks
 from jax_uccl_ep._capacity import Capacity, check_capacity, rows_per_rank
 from jax_uccl_ep._group import Group, require_experts, require_open
 from jax_uccl_ep._placement import Placement, place_tokens, varying_axes
-from jax_uccl_ep._primitive import array_type, define_exchange, split_plan, vary
-from jax_uccl_ep._routing import ROUTING_NAME, TOKENS_NAME, Routing, Scheme
+from jax_uccl_ep._primitive import array_type, define_exchange, vary
+from jax_uccl_ep._routing import ROUTING_NAME, TOKENS_NAME, Routing, Scheme, split_plan
 from jax_uccl_ep._scatter import as_vectors, row_types, scatter, value_specs
 
 _INT32 = np.iinfo(np.int32)

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_uccl_ep._backends import native, xla
 from jax_uccl_ep._placement import Placement, Spec, varying_axes
-from jax_uccl_ep._routing import PLAN_LEAVES, Plan, Scheme
+from jax_uccl_ep._routing import Plan, Scheme
 
 
 def vary(value: jax.Array, axes: Iterable[Any]) -> jax.Array:
@@ -46,10 +46,6 @@ def array_type(like: ShapedArray, shape: Sequence[int], dtype: Any = None) -> Sh
     )
 
 
-def split_plan(operands: Sequence[Any]) -> tuple[Plan, list[Any]]:
-    return Plan(*operands[:PLAN_LEAVES]), list(operands[PLAN_LEAVES:])
-
-
 def nonzero(tangents: Iterable[Any]) -> list[jax.Array | None]:
     """Puts None for each symbolic zero."""
     return [None if isinstance(t, ad.Zero) else t for t in tangents]
@@ -60,6 +56,11 @@ def or_zeros(tangents: Iterable[jax.Array | None], primals: Iterable[jax.Array])
         ad.Zero(jax.typeof(primal).to_tangent_aval()) if tangent is None else tangent
         for tangent, primal in zip(tangents, primals, strict=True)
     ]
+
+
+def where_linear(operands: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """The values beside the operands that are being transposed, and None for the rest."""
+    return [v if ad.is_undefined_primal(o) else None for o, v in zip(operands, values, strict=True)]
 
 
 def _batch(

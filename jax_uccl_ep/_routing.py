@@ -27,6 +27,10 @@ class Plan(NamedTuple):
 PLAN_LEAVES = len(Plan._fields)
 
 
+def split_plan(operands: Sequence[Any]) -> tuple[Plan, list[Any]]:
+    return Plan(*operands[:PLAN_LEAVES]), list(operands[PLAN_LEAVES:])
+
+
 @dataclasses.dataclass(frozen=True)
 class Scheme:
     """What all the calls on one routing have in common, and know at trace time."""

@@ -24,10 +24,18 @@ from jax_uccl_ep._primitive import (
     nonzero,
     or_zeros,
     plan_axes,
-    split_plan,
     vary,
+    where_linear,
 )
-from jax_uccl_ep._routing import PLAN_LEAVES, TOKENS_NAME, Plan, Routing, Scheme, require_routing
+from jax_uccl_ep._routing import (
+    PLAN_LEAVES,
+    TOKENS_NAME,
+    Plan,
+    Routing,
+    Scheme,
+    require_routing,
+    split_plan,
+)
 
 Values = Sequence[jax.Array | None]
 
@@ -131,10 +139,9 @@ def _transpose(
     opposite: Primitive, cotangents: Any, *operands: Any, scheme: Scheme, scalars: bool
 ) -> list[Any]:
     plan, values = split_plan(operands)
-    wanted = [
-        c if ad.is_undefined_primal(v) else None for c, v in zip(cotangents, values, strict=True)
-    ]
-    return [None] * PLAN_LEAVES + _move_nonzero(opposite, scheme, plan, wanted, scalars)
+    return [None] * PLAN_LEAVES + _move_nonzero(
+        opposite, scheme, plan, where_linear(values, cotangents), scalars
+    )
 
 
 for _primitive, _opposite in ((scatter_p, gather_p), (gather_p, scatter_p)):

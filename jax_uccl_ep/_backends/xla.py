@@ -16,7 +16,7 @@ from jax import lax
 from jax_uccl_ep import _checks, _faults
 from jax_uccl_ep._backends import native
 from jax_uccl_ep._group import Group
-from jax_uccl_ep._routing import PLAN_LEAVES, Plan, Scheme
+from jax_uccl_ep._routing import Plan, Scheme, split_plan
 
 _Operand = tuple[jax.Array, jax.Array | None]  # [C, H] rows and their [C] weights.
 
@@ -177,12 +177,12 @@ def dispatch(
 
 
 def scatter(scheme: Scheme, *operands: jax.Array, scalars: bool) -> list[jax.Array]:
-    plan = Plan(*operands[:PLAN_LEAVES])
-    return [_nan_on_error(plan, r) for r in _to_rows(scheme, plan, operands[PLAN_LEAVES:], scalars)]
+    plan, values = split_plan(operands)
+    return [_nan_on_error(plan, r) for r in _to_rows(scheme, plan, values, scalars)]
 
 
 def gather(scheme: Scheme, *operands: jax.Array, scalars: bool) -> list[jax.Array]:
-    plan, values = Plan(*operands[:PLAN_LEAVES]), operands[PLAN_LEAVES:]
+    plan, values = split_plan(operands)
     results = [_sum_rows(scheme, plan, [(rows, None)]) for rows in values[scalars:]]
     if scalars:
         returned = _exchange(scheme.group, _take(values[0], _rows_of_slots(scheme, plan)))
@@ -191,13 +191,13 @@ def gather(scheme: Scheme, *operands: jax.Array, scalars: bool) -> list[jax.Arra
 
 
 def combine(scheme: Scheme, *operands: jax.Array) -> list[jax.Array]:
-    plan, values = Plan(*operands[:PLAN_LEAVES]), operands[PLAN_LEAVES:]
+    plan, values = split_plan(operands)
     pairs = list(zip(values[::2], values[1::2], strict=True))
     return [_nan_on_error(plan, _sum_rows(scheme, plan, pairs))]
 
 
 def spread(scheme: Scheme, *operands: jax.Array, scales: int) -> list[jax.Array]:
-    plan, (x, *others) = Plan(*operands[:PLAN_LEAVES]), operands[PLAN_LEAVES:]
+    plan, (x, *others) = split_plan(operands)
     rows = _to_rows(scheme, plan, [x], scalars=False)[0].astype(_checks.wide_type(x.dtype))
     live = plan.expert_index >= 0
     scaled = [
