@@ -33,6 +33,22 @@ class Request:
     wire: _fp8.Fp8 | None
     tree: Any  # Of `x`.
 
+    def rows(self, ids_shape: tuple[int, ...]) -> int:
+        """C, for one rank's ids."""
+        return rows_per_rank(
+            self.capacity,
+            ranks=self.scheme.group.size,
+            tokens=math.prod(ids_shape[:-1]),
+            top_k=ids_shape[-1],
+            local_experts=self.scheme.local_experts,
+            align=self.scheme.align,
+        )
+
+    def most_rows(self, ids_shape: tuple[int, ...]) -> int:
+        """What one rank needs at worst, even if tokens repeat an id."""
+        slots, align = self.scheme.group.size * math.prod(ids_shape), self.scheme.align
+        return (slots + self.scheme.local_experts * (align - 1)) // align * align
+
     def __call__(self, ticket: jax.Array, ids: jax.Array, values: Any) -> tuple[Any, Routing]:
         placement = place_finish(self.scheme.group, self.placement)
         return finish(dataclasses.replace(self, placement=placement), ticket, ids, values)
@@ -122,20 +138,13 @@ def _operands(
     """Of `dispatch_p`, with its parameters."""
     scheme, wire = request.scheme, request.wire
     ranks, tokens, top_k = scheme.group.size, math.prod(ids.shape[:-1]), ids.shape[-1]
-    most_rows = ranks * tokens * top_k + (scheme.local_experts + 1) * (scheme.align - 1)
+    most_rows = request.most_rows(ids.shape) + scheme.align - 1
     if most_rows > _INT32.max:
         raise ValueError(
             f"dispatch: rows are counted in int32, but {ranks} ranks x {tokens} tokens x top-"
             f"{top_k} with align={scheme.align} can make {most_rows}: send fewer tokens per call"
         )
-    rows = rows_per_rank(
-        request.capacity,
-        ranks=ranks,
-        tokens=tokens,
-        top_k=top_k,
-        local_experts=scheme.local_experts,
-        align=scheme.align,
-    )
+    rows = request.rows(ids.shape)
     wide = _checks.wide_type(*(leaf.dtype for leaf in leaves))
     scalars = jnp.ones(ids.shape, wide) if weights is None else weights
     scheme.require_fit("dispatch", top_k, leaves, scalars, wire)
@@ -153,7 +162,7 @@ def _dispatch_on_rank(
     request: Request, ticket: jax.Array | None, ids: jax.Array, values: Any
 ) -> tuple[list[Any], Routing]:
     operands, params = _operands(request, ids, *values)
-    plan, (group_sizes, demand, row_weights, *arrays) = split_plan(
+    plan, (group_sizes, demand, needed, row_weights, *arrays) = split_plan(
         _stages.finish(dispatch_p, ticket, *operands, **params)
     )
 
@@ -169,6 +178,7 @@ def _dispatch_on_rank(
         expert_index=plan.expert_index,
         weights=row_weights,
         demand=demand,
+        capacity_needed=needed,
         kept=(plan.ids >= 0).reshape(ids.shape),
         status=plan.status,
         _ids=plan.ids,
@@ -188,9 +198,9 @@ def _dispatch_types(
     drop: bool,
     wire: _fp8.Fp8 | None,
 ) -> list[ShapedArray]:
-    """The plan, then `group_sizes`, `demand`, the rows' weights and the rows."""
+    """The plan, then `group_sizes`, `demand`, `capacity_needed`, the weights and the rows."""
     plan = [ids.shape, (capacity, 2), (scheme.group.size + 1,), (capacity,), ()]
-    counts = [(scheme.local_experts,)] * 2
+    counts = [(scheme.local_experts,), (scheme.local_experts,), ()]
     weights, *leaves = row_types(values, capacity, True)
     types = [*(array_type(ids, shape) for shape in plan + counts), weights]
     for rows in leaves:

@@ -119,6 +119,7 @@ class Routing:
       weights: `[C]` float32, or float64 for float64 tokens. Each row's routing weight, or zero in
         padding. Differentiable.
       demand: `[El]` int32. Rows asked of each local expert, before drops and alignment.
+      capacity_needed: `[]` int32. The least capacity at which no rank of the slice overflows.
       kept: Like `expert_ids`, bool. The slots that got a row.
       status: `[]` int32. Zero; 1 for an overflow; 2 for an invalid expert id; or, from a GPU, 3
         if the group has ended.
@@ -128,6 +129,7 @@ class Routing:
     expert_index: jax.Array
     weights: jax.Array
     demand: jax.Array
+    capacity_needed: jax.Array
     kept: jax.Array
     status: jax.Array
 

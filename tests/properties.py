@@ -112,6 +112,7 @@ class Case:
             fields = ("group_sizes", "expert_index", "weights", "demand", "kept")
             return {name: getattr(routing, name) for name in fields} | {
                 "status": routing.status[None],
+                "capacity_needed": routing.capacity_needed[None],
                 "rows": rows,
                 "labels": row_labels,
                 "labels again": ep.dispatch_like(labels, routing),
@@ -165,6 +166,7 @@ class Case:
             "demand": demand.ravel(),
             "kept": kept,
             "status": np.zeros(self.ranks),
+            "capacity_needed": np.full(self.ranks, (demand + -demand % self.align).sum(1).max()),
             "rows": by_row(x, slots // self.top_k),
             "labels": by_row(labels, slots // self.top_k),
             "labels again": by_row(labels, slots // self.top_k),

@@ -24,7 +24,7 @@ namespace uccl_ep {
 namespace {
 
 // Raised with every change to these bindings or to the handlers' signatures.
-constexpr int kAbiVersion = 4;
+constexpr int kAbiVersion = 5;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 

@@ -71,7 +71,7 @@ struct Request {
   }
 };
 
-// (ids, weights, *x) -> (*plan, group_sizes, demand, row weights, *rows)
+// (ids, weights, *x) -> (*plan, group_sizes, demand, capacity_needed, row weights, *rows)
 // The option says whether to drop on overflow. Rows that are kept as FP8 are two results each.
 Operation dispatch(Request& request) {
   auto& [ranks, operands, shape, attributes] = request;
@@ -86,7 +86,8 @@ Operation dispatch(Request& request) {
   const Routing routing{.requested_ids = requested_ids,
                         .drop = attributes.option != 0,
                         .group_sizes = operands.result(ffi::S32, shape.experts / ranks).as(),
-                        .demand = operands.result(ffi::S32, shape.experts / ranks).as()};
+                        .demand = operands.result(ffi::S32, shape.experts / ranks).as(),
+                        .capacity_needed = operands.result(ffi::S32).as()};
   return {shape, plan, routing, request.take_copies(true)};
 }
 

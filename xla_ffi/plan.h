@@ -40,6 +40,7 @@ struct Routing {
   bool drop;                     // Whether overflow is allowed.
   int32_t* group_sizes;          // [El]
   int32_t* demand;               // [El]
+  int32_t* capacity_needed;      // []: by the busiest rank.
 };
 
 // Why a routing's status is not zero.

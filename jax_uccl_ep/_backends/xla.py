@@ -115,17 +115,19 @@ def _rows_kept(demand: jax.Array, capacity: int, align: int) -> jax.Array:
     return jnp.minimum(demand, kept * align)
 
 
-def _fault(scheme: Scheme, ids: jax.Array, overflow: jax.Array, capacity: int) -> jax.Array:
-    """The slice's `(status, rank, found, limit, token)`. `overflow` is the rows needed, or zero."""
+def _survey(
+    scheme: Scheme, ids: jax.Array, rows: jax.Array, capacity: int, drop: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The most `rows` that a rank needs, and the slice's `(status, rank, found, limit, token)`."""
     group, flat = scheme.group, jnp.append(ids.ravel(), jnp.int32(0))
     bad = (flat < -1) | (flat >= scheme.num_experts)
     slot = bad.argmax().astype(jnp.int32)
-    mine = jnp.stack([bad.any().astype(jnp.int32), flat[slot], slot // ids.shape[1], overflow])
+    mine = jnp.stack([bad.any().astype(jnp.int32), flat[slot], slot // ids.shape[1], rows])
     has_bad, bad_id, token, needed = _exchange(group, jnp.broadcast_to(mine, (group.size, 4))).T
     first, worst = has_bad.argmax().astype(jnp.int32), needed.argmax().astype(jnp.int32)
     bad_fault = [_faults.BAD_EXPERT_ID, first, bad_id[first], scheme.num_experts, token[first]]
-    status = jnp.where(needed[worst] > 0, _faults.OVERFLOW, 0)
-    return jnp.where(
+    status = jnp.where((needed[worst] > capacity) & (not drop), _faults.OVERFLOW, 0)
+    return needed[worst], jnp.where(
         has_bad[first] > 0,
         jnp.array(bad_fault, jnp.int32),
         jnp.array([status, worst, needed[worst], capacity, 0], jnp.int32),
@@ -164,10 +166,10 @@ def dispatch(
     position = _place(expert.size, jnp.argsort(expert, stable=True), _count(expert.size))
     ordinal = position - _starts(demand)[expert]
     demand = demand[:experts]
-    needed = (-(-demand // align) * align).sum(dtype=jnp.int32)
-    overflow = jnp.where((needed > capacity) & (not drop), needed, 0)
+    rows = (-(-demand // align) * align).sum(dtype=jnp.int32)
+    needed, fault = _survey(scheme, ids, rows, capacity, drop)
     report = native.report if group._ranks.platform == "cpu" else report_by_callback
-    status = report(group, _fault(scheme, ids, overflow, capacity))
+    status = report(group, fault)
 
     kept = _rows_kept(demand, capacity, align)
     sizes = -(-kept // align) * align
@@ -188,7 +190,7 @@ def dispatch(
     results = _to_rows(scheme, plan, values[:1], scalars=True)
     for leaf in values[1:]:
         results += _over_wire(scheme, plan, leaf, wire)
-    return [*plan, sizes, demand, *results]
+    return [*plan, sizes, demand, needed, *results]
 
 
 def scatter(scheme: Scheme, *operands: jax.Array, scalars: bool) -> list[jax.Array]:

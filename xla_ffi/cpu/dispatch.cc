@@ -104,18 +104,21 @@ class Dispatch final : public ScatterBase {
 
   // Trims every rank's experts to fit. If that is an error, returns the worst overflow.
   RoutingFault apply_capacity() {
-    RoutingFault fault;
+    RoutingFault worst{kOverflow, 0, 0, shape_.capacity};
     for (uint32_t rank = 0; rank < ranks_; ++rank) {
       int32_t* demand = kept_ + rank * local_experts_;
       const auto needed =
           static_cast<int64_t>(rows_taken(demand, local_experts_, INT32_MAX, shape_.align));
-      if (needed <= shape_.capacity) continue;
-      trim_to_capacity(demand, local_experts_, shape_.capacity, shape_.align);
-      if (!routing_.drop && needed > fault.found) {
-        fault = {kOverflow, static_cast<int32_t>(rank), needed, shape_.capacity};
+      if (needed > worst.found) {
+        worst.rank = static_cast<int32_t>(rank);
+        worst.found = needed;
+      }
+      if (needed > shape_.capacity) {
+        trim_to_capacity(demand, local_experts_, shape_.capacity, shape_.align);
       }
     }
-    return fault;
+    *routing_.capacity_needed = static_cast<int32_t>(worst.found);
+    return worst.found > shape_.capacity && !routing_.drop ? worst : RoutingFault{};
   }
 
   void assign_rows() {

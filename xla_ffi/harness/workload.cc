@@ -161,7 +161,8 @@ Operation Workload::operation(std::variant<ScatterData, GatherData> data, bool d
   if (dispatch) {
     const size_t local_experts = shape.experts / layout_.ranks;
     operation.routing = {words("requested ids", 0), problem_.drop,
-                         words("group sizes", local_experts), words("demand", local_experts)};
+                         words("group sizes", local_experts), words("demand", local_experts),
+                         words("capacity needed", 1)};
   }
   return operation;
 }

@@ -45,7 +45,7 @@ class RoundTrip {
   Operation dispatch() {
     ScatterData data = copy_to(rows_);
     data.scalars = {bytes(weights_), bytes(row_weights_), sizeof(float)};
-    return {shape_, plan(), Routing{requested_.data(), true, sizes_, demand_}, data,
+    return {shape_, plan(), Routing{requested_.data(), true, sizes_, demand_, &needed_}, data,
             std::as_writable_bytes(std::span(scratch_))};
   }
 
@@ -88,7 +88,7 @@ class RoundTrip {
 
   Shape shape_;
   size_t width_;
-  int32_t status_ = -1, sizes_[kLocalExperts], demand_[kLocalExperts];
+  int32_t status_ = -1, needed_ = -1, sizes_[kLocalExperts], demand_[kLocalExperts];
   std::vector<int32_t> requested_, ids_, starts_, expert_index_, scratch_;
   std::vector<Arrival> arrivals_;
   std::vector<float> x_, weights_, rows_, rows_again_, row_weights_, y_;

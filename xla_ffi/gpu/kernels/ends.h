@@ -111,7 +111,9 @@ UCCL_DEVICE void poison_results(const Call& call, bool ended) {
   fill_by_block(call.plan.source_starts, 4 * (call.ranks + 1), 0);
   fill_by_block(call.routing.group_sizes, 4 * call.local_experts(), 0);
   fill_by_block(call.routing.demand, 4 * call.local_experts(), 0);
-  if (thread_index() == 0) *call.plan.status = kGroupEnded;
+  if (thread_index() != 0) return;
+  *call.routing.capacity_needed = 0;
+  *call.plan.status = kGroupEnded;
 }
 
 // By one thread. Rank::failure() acquires the error word.

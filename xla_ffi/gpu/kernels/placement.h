@@ -29,7 +29,7 @@ class Placement {
 
  private:
   // Progress::worst holds the greatest of these keys. Of equals, the lowest rank's wins.
-  enum Worst { kOverflowing, kBadIds };
+  enum Worst { kBusiest, kBadIds };
   UCCL_DEVICE void nominate(Worst worst, uint64_t amount, uint32_t rank) const {
     raise_to(scratch_.progress->worst + worst, amount << kPeerBits | (kMaxRanks - 1 - rank));
   }
@@ -73,8 +73,8 @@ class Placement {
     int32_t* demand = scratch_.kept + rank * local_experts_;
     const uint32_t capacity = call_.shape.capacity, align = call_.shape.align;
     const uint64_t needed = rows_taken(demand, INT32_MAX);
+    if (lane() == 0) nominate(kBusiest, needed, rank);
     if (needed <= capacity) return;
-    if (lane() == 0 && !call_.routing.drop) nominate(kOverflowing, needed, rank);
 
     const auto fits = [&](uint32_t steps) { return rows_taken(demand, steps * align) <= capacity; };
     const uint32_t limit = (partition_point(1, capacity / align + 1, fits) - 1) * align;
@@ -91,14 +91,16 @@ class Placement {
 
   UCCL_DEVICE void settle_status() const {
     const uint64_t* worst = scratch_.progress->worst;
+    const uint64_t busiest = load_relaxed<Scope::kDevice>(worst + kBusiest);
+    const auto needed = static_cast<int64_t>(busiest >> kPeerBits);
+    *call_.routing.capacity_needed = static_cast<int32_t>(needed);
     RoutingFault fault;
     if (const uint64_t key = load_relaxed<Scope::kDevice>(worst + kBadIds)) {
       const int32_t* header = header_from(call_, rank_in(key));
       fault = {kBadExpertId, rank_in(key), header[HeaderLayout::kBadId], call_.shape.experts,
                header[HeaderLayout::kBadToken]};
-    } else if (const uint64_t other = load_relaxed<Scope::kDevice>(worst + kOverflowing)) {
-      fault = {kOverflow, rank_in(other), static_cast<int64_t>(other >> kPeerBits),
-               call_.shape.capacity};
+    } else if (needed > call_.shape.capacity && !call_.routing.drop) {
+      fault = {kOverflow, rank_in(busiest), needed, call_.shape.capacity};
     }
     *call_.plan.status = fault.status;
     if (fault.status == kRoutingOk) return;
