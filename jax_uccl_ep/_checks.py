@@ -67,6 +67,24 @@ def float_array(where: str, value: Any) -> jax.Array:
     return result
 
 
+def float_type(where: str, value: Any) -> Any:
+    if value is None or not any(is_dtype(value, dtype) for dtype in FLOATS):
+        raise TypeError(f"{where} must be bfloat16, float16, float32 or float64, got {value!r}")
+    return jnp.dtype(value)
+
+
+def mask(where: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+    """One for each token. Ones and zeros will do, as tokenisers give them."""
+    result = array(where, value)
+    if result.shape != shape:
+        raise ValueError(
+            f"{where} must have the tokens' leading shape {list(shape)}, got {list(result.shape)}"
+        )
+    if jnp.issubdtype(result.dtype, jnp.inexact):  # It might be additive, with zero for "keep".
+        raise TypeError(f"{where} must be bools or integers, got {result.dtype}")
+    return result.astype(bool)
+
+
 def token_leaves(where: str, tree: Any, leading: tuple[int, ...]) -> tuple[list[jax.Array], Any]:
     """Flattens a pytree of `[*leading, H]` arrays."""
     named, structure = jax.tree.flatten_with_path(tree)

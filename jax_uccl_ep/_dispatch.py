@@ -1,5 +1,6 @@
 """`dispatch` and `dispatch_start`, and the checks on their arguments."""
 
+from collections.abc import Collection
 from typing import Any, Literal
 
 import jax
@@ -72,7 +73,9 @@ def dispatch(
       [[[2.0], [0.0]], [[1.0], [0.0]]]
     """
     options = (capacity, on_overflow, align, mode, wire_dtype, zero_padding, token_spec)
-    request, *arrays = _checked(x, expert_ids, weights, group, num_experts, *options)
+    request, *arrays = checked_request(
+        "dispatch", x, expert_ids, weights, group, num_experts, *options
+    )
     return _route.finish(request, None, *arrays)
 
 
@@ -97,11 +100,14 @@ def dispatch_start(
       A `Pending`, whose `finish()` gives the rows and the `Routing`.
     """
     options = (capacity, on_overflow, align, mode, wire_dtype, zero_padding, token_spec)
-    request, *arrays = _checked(x, expert_ids, weights, group, num_experts, *options)
+    request, *arrays = checked_request(
+        "dispatch", x, expert_ids, weights, group, num_experts, *options
+    )
     return Pending(_route.start(request, *arrays), arrays, request)
 
 
-def _checked(
+def checked_request(
+    where: str,
     x: Any,
     expert_ids: Any,
     weights: Any,
@@ -114,60 +120,61 @@ def _checked(
     wire_dtype: Any,
     zero_padding: Any,
     token_spec: Any,
+    spared: Collection[str] = (),
 ) -> tuple[_route.Request, jax.Array, list[Any]]:
     """Returns the ids, and a list of the weights, or None, and then the leaves of `x`."""
-    group = require_open("dispatch", group)
+    group = require_open(where, group)
     scheme = Scheme(
         group,
-        require_experts("dispatch", num_experts, group),
-        _checks.integer("dispatch: align", align),
-        _checks.flag("dispatch: zero_padding", zero_padding),
-        _checks.one_of("dispatch: mode", mode, MODES),
+        require_experts(where, num_experts, group),
+        _checks.integer(f"{where}: align", align),
+        _checks.flag(f"{where}: zero_padding", zero_padding),
+        _checks.one_of(f"{where}: mode", mode, MODES),
     )
-    check_capacity("dispatch: capacity", capacity, scheme.align)
-    drop = _checks.one_of("dispatch: on_overflow", on_overflow, ["error", "drop"]) == "drop"
-    wire = _fp8.checked_wire("dispatch: wire_dtype", wire_dtype)
-    ids = _checked_ids(expert_ids)
+    check_capacity(f"{where}: capacity", capacity, scheme.align)
+    drop = _checks.one_of(f"{where}: on_overflow", on_overflow, ["error", "drop"]) == "drop"
+    wire = _fp8.checked_wire(f"{where}: wire_dtype", wire_dtype)
+    ids = checked_ids(where, expert_ids)
     if getattr(x, "shape", ())[:-1] == ids.shape:
         raise ValueError(
-            f"dispatch: expert_ids must have shape [..., K], got {list(ids.shape)} for x of shape "
+            f"{where}: expert_ids must have shape [..., K], got {list(ids.shape)} for x of shape "
             f"{list(x.shape)}: for top-1, pass expert_ids[..., None]"
         )
-    leaves, tree = _checks.token_leaves("dispatch: x", x, ids.shape[:-1])
-    placement = place_tokens("dispatch", group, leaves[0], token_spec)
+    leaves, tree = _checks.token_leaves(f"{where}: x", x, ids.shape[:-1])
+    placement = place_tokens(where, group, leaves[0], token_spec, spared)
     for leaf in leaves:
         shards = placement.count(placement.width_axes(leaf))
         if _fp8.is_quantised(wire, leaf) and shards > 1 and leaf.shape[-1] % (shards * _fp8.BLOCK):
             raise ValueError(
-                f"dispatch: with a wire_dtype, each of the {shards} shards of H must be whole "
+                f"{where}: with a wire_dtype, each of the {shards} shards of H must be whole "
                 f"blocks of {_fp8.BLOCK} channels, got H = {leaf.shape[-1]}"
             )
     request = _route.Request(placement, scheme, capacity, drop, wire, tree)
-    return request, ids, [_checked_weights(weights, ids), *leaves]
+    return request, ids, [checked_weights(where, weights, ids), *leaves]
 
 
-def _checked_ids(expert_ids: Any) -> jax.Array:
+def checked_ids(where: str, expert_ids: Any) -> jax.Array:
     if isinstance(expert_ids, np.ndarray) and np.issubdtype(expert_ids.dtype, np.integer):
         expert_ids = _route.saturate(expert_ids)  # Before JAX can wrap 64-bit ids into valid ones.
-    ids = _checks.array("dispatch: expert_ids", expert_ids)
+    ids = _checks.array(f"{where}: expert_ids", expert_ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"dispatch: expert_ids must be integers, got {ids.dtype}")
+        raise TypeError(f"{where}: expert_ids must be integers, got {ids.dtype}")
     if ids.ndim == 0 or ids.shape[-1] == 0:
         raise ValueError(
-            f"dispatch: expert_ids must have shape [..., K] with K >= 1, got {list(ids.shape)}"
+            f"{where}: expert_ids must have shape [..., K] with K >= 1, got {list(ids.shape)}"
         )
     return ids
 
 
-def _checked_weights(weights: Any, ids: jax.Array) -> jax.Array | None:
+def checked_weights(where: str, weights: Any, ids: jax.Array) -> jax.Array | None:
     if weights is None:
         return None
-    checked = _checks.array("dispatch: weights", weights)
+    checked = _checks.array(f"{where}: weights", weights)
     if not jnp.issubdtype(checked.dtype, jnp.floating):
-        raise TypeError(f"dispatch: weights must be floats, got {checked.dtype}")
+        raise TypeError(f"{where}: weights must be floats, got {checked.dtype}")
     if checked.shape != ids.shape:
         raise ValueError(
-            f"dispatch: weights must have the shape of expert_ids, {list(ids.shape)}, "
+            f"{where}: weights must have the shape of expert_ids, {list(ids.shape)}, "
             f"got {list(checked.shape)}"
         )
     return checked

@@ -7,7 +7,7 @@ a call is therefore wrapped in a `shard_map` of its own over the axes that are s
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -22,14 +22,14 @@ from jax_uccl_ep._routing import Routing
 Axes = tuple[str, ...]
 
 
-def _as_axes(entry: Any) -> Axes:
+def as_axes(entry: Any) -> Axes:
     return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
 def sharding_of(array: jax.Array) -> tuple[Axes, ...]:
     """The Explicit mesh axes that shard each axis of an array."""
     entries = tuple(jax.typeof(array).sharding.spec.partitions)
-    return tuple(map(_as_axes, entries + (None,) * (array.ndim - len(entries))))
+    return tuple(map(as_axes, entries + (None,) * (array.ndim - len(entries))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +86,13 @@ class Placement:
         """For an array of which each rank has its own."""
         return Spec(axes) if self.token_axes is None else Spec((self.shard_axes, *axes), True)
 
+    def reshard(self, spec: Spec, array: jax.Array) -> jax.Array:
+        """Over the Explicit axes."""
+        if not self.mesh.explicit_axes:
+            return array
+        wanted = spec.partition(self.mesh.explicit_axes)
+        return jax.sharding.reshard(array, NamedSharding(self.mesh, wanted))
+
     def run(self, function: Callable[..., Any], args: Any, in_specs: Any, out_specs: Any) -> Any:
         """Calls `function` on each device's part of `args`. The specs are prefixes of pytrees."""
         if not self.free_axes:
@@ -97,10 +104,6 @@ class Placement:
         def on_device(*parts: Any) -> Any:
             parts = each(lambda spec, a: a[0] if spec.stacked else a, in_specs, parts)
             return each(lambda spec, a: a[None] if spec.stacked else a, out_specs, function(*parts))
-
-        def reshard(spec: Spec, array: jax.Array) -> jax.Array:
-            wanted = spec.partition(self.mesh.explicit_axes)
-            return jax.sharding.reshard(array, NamedSharding(self.mesh, wanted))
 
         def empty_part(spec: Spec, array: jax.Array) -> jax.Array:
             axes = spec.axes + ((),) * (array.ndim - len(spec.axes))
@@ -122,8 +125,18 @@ class Placement:
             # XLA cannot compile a shard_map whose operands are all empty.
             return shard_map(lambda: on_device(*each(empty_part, in_specs, args)), in_specs=())()
         partitions = jax.tree.map(lambda spec: spec.partition(self.free_axes), in_specs)
-        sharded = each(reshard, in_specs, args) if self.mesh.explicit_axes else args
+        sharded = each(self.reshard, in_specs, args)
         return shard_map(on_device, in_specs=partitions)(*sharded)
+
+
+def automatically(function: Callable[..., Any], mesh: Any, spec: Spec) -> Callable[..., Any]:
+    """Leaves the sharding inside `function` to XLA even on Explicit axes, where `spec` gives the
+    result's.
+    """
+    if not mesh.explicit_axes:
+        return function
+    sharding = NamedSharding(mesh, spec.partition(mesh.explicit_axes))
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
 
 
 def varying_axes(value: Any) -> frozenset[Any]:
@@ -149,8 +162,25 @@ def _context(where: str, group: Group) -> tuple[Placement, bool]:
     return here, bool(manual)
 
 
-def place_tokens(where: str, group: Group, x: jax.Array, token_spec: Any) -> Placement:
+def place_tokens(
+    where: str, group: Group, x: jax.Array, token_spec: Any, spared: Collection[str] = ()
+) -> Placement:
     """The placement of a new routing."""
+    here = propose_placement(where, group, x, token_spec, spared)
+    for size, names in zip(x.shape, here.token_axes or (), strict=False):
+        if size % here.count(names):
+            raise ValueError(
+                f"{where}: the leading shape {list(x.shape[:-1])} must divide into "
+                f"{here.count(names)} shards over the mesh axes {names}: pad with tokens whose "
+                f"expert id is -1, or shard other axes with token_spec"
+            )
+    return here
+
+
+def propose_placement(
+    where: str, group: Group, x: jax.Array, token_spec: Any, spared: Collection[str]
+) -> Placement:
+    """One that may not divide `x`. By default it does not cut the tokens over `spared` axes."""
     here, per_rank = _context(where, group)
     if per_rank:
         if token_spec is not None:
@@ -159,29 +189,23 @@ def place_tokens(where: str, group: Group, x: jax.Array, token_spec: Any) -> Pla
                 f"got {token_spec}"
             )
         return here
-    leading = x.shape[:-1]
+    leading = x.ndim - 1
     if not leading:
         raise ValueError(f"{where}: a global x must have shape [T, ..., H], got {list(x.shape)}")
     if token_spec is None:
-        axes = _default_token_axes(here, group, x)
+        axes = _default_token_axes(here, group, x, spared)
     else:
-        axes = _checked_token_axes(where, here, group, token_spec, len(leading))
-    axes += ((),) * (len(leading) - len(axes))
-    for size, names in zip(leading, axes, strict=True):
-        if size % here.count(names):
-            raise ValueError(
-                f"{where}: the leading shape {list(leading)} must divide into {here.count(names)} "
-                f"shards over the mesh axes {names}: pad with tokens whose expert id is -1, "
-                f"or shard other axes with token_spec"
-            )
-    return dataclasses.replace(here, token_axes=axes)
+        axes = _checked_token_axes(where, here, group, token_spec, leading)
+    return dataclasses.replace(here, token_axes=axes + ((),) * (leading - len(axes)))
 
 
-def _default_token_axes(here: Placement, group: Group, x: jax.Array) -> tuple[Axes, ...]:
+def _default_token_axes(
+    here: Placement, group: Group, x: jax.Array, spared: Collection[str]
+) -> tuple[Axes, ...]:
     *own, width = sharding_of(x)
     if set(group.axes) <= set(sum(own, ())):
         return tuple(own)
-    taken = _compat.spmd_vmapped_axes().union(width).difference(group.axes)
+    taken = _compat.spmd_vmapped_axes().union(width, spared).difference(group.axes)
     return (tuple(a for a in here.free_axes if a not in taken),)
 
 
@@ -190,7 +214,7 @@ def _checked_token_axes(
 ) -> tuple[Axes, ...]:
     if not isinstance(token_spec, PartitionSpec):
         raise TypeError(f"{where}: token_spec must be a PartitionSpec, got {token_spec!r}")
-    axes = tuple(map(_as_axes, token_spec.partitions))
+    axes = tuple(map(as_axes, token_spec.partitions))
     names = sum(axes, ())
     if any(axes[leading:]):
         problem = f"may shard only the {leading} leading axes of x"

@@ -1,0 +1,239 @@
+"""`moe`: dispatch, experts and combine, dropless in bounded memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jax_uccl_ep import _checks, _compat, _route
+from jax_uccl_ep._capacity import Capacity, CapacityFactor
+from jax_uccl_ep._combine import combine
+from jax_uccl_ep._dispatch import checked_request
+from jax_uccl_ep._dropless import Rest, Values, sum_rounds
+from jax_uccl_ep._group import Group, require_open
+from jax_uccl_ep._placement import Placement, Spec, as_axes, varying_axes
+from jax_uccl_ep._primitive import vary
+from jax_uccl_ep._routing import Routing
+
+ExpertFn = Callable[[Any, Any, Routing], jax.Array]
+DEFAULT_CAPACITY = CapacityFactor(1.25)
+
+
+def moe(
+    x: Any,
+    expert_ids: jax.Array | np.ndarray,
+    weights: jax.Array | np.ndarray | None,
+    expert_fn: ExpertFn,
+    params: Any,
+    *,
+    group: Group,
+    num_experts: int,
+    capacity: Capacity = DEFAULT_CAPACITY,
+    param_specs: Any = None,
+    align: int = 1,
+    mode: Literal["auto", "low_latency", "high_throughput"] = "auto",
+    wire_dtype: Any = None,
+    zero_padding: bool = True,
+    token_spec: PartitionSpec | None = None,
+) -> jax.Array:
+    """Runs each token through its experts and sums the results. It never drops a token.
+
+        y[t] = sum(weights[t][k] * expert(params[expert_ids[t][k]], x[t]) for k in range(K))
+
+    Each round dispatches as many slots as fit in C rows a rank, calls `expert_fn`, and combines.
+    There are as many rounds as the busiest rank needs, and memory does not grow with them. It is
+    differentiable in reverse mode only. Its last bits may depend on the number of rounds.
+
+    Args:
+      x: As for `dispatch`.
+      expert_ids: As for `dispatch`. An invalid id makes the result NaN, and `group.check()` raise.
+      weights: As for `dispatch`.
+      expert_fn: `expert_fn(local_params, tokens, routing)` takes one rank's `[C, H]` rows to
+        `[C, H2]`. It must treat rows independently, and may see a round with none in use. It may
+        communicate over other mesh axes.
+      params: A pytree of arrays that lead with the experts: E of them, or El inside `shard_map`.
+      group: The ranks.
+      num_experts: E, a multiple of the group's size.
+      capacity: C, as for `dispatch`. Less saves memory, and more saves rounds.
+      param_specs: For global arrays: a `PartitionSpec`, or a prefix of `params` made of them, that
+        cuts the part which `expert_fn` gets. Each starts with the expert axis. By default it gets
+        whole experts. The default `token_spec` leaves out the other axes that these name.
+      align: As for `dispatch`.
+      mode: As for `dispatch`.
+      wire_dtype: As for `dispatch`.
+      zero_padding: As for `dispatch`.
+      token_spec: As for `dispatch`.
+
+    Returns:
+      `[..., H2]` with the leading shape of `x`, sharded as `token_spec`.
+
+    Example:
+      >>> def scale(factors, tokens, routing):
+      ...     return tokens * factors[routing.expert_index, None]
+      >>> with Group(jax.make_mesh((2,), ("expert",)), "expert") as group:
+      ...     x, ids, factors = jnp.ones((4, 1)), jnp.ones((4, 1), int), jnp.array([2.0, 3.0])
+      ...     y = moe(x, ids, None, scale, factors, group=group, num_experts=2, capacity=1)
+      >>> y.tolist()
+      [[3.0], [3.0], [3.0], [3.0]]
+    """
+    if not callable(expert_fn):
+        raise TypeError(f"moe: expert_fn must be callable, got {type(expert_fn).__name__}")
+    specs = _checked_specs(require_open("moe", group), param_specs, params)
+    inside_experts = {a for spec in specs for axes in spec.axes[1:] for a in axes}
+    options = (capacity, "drop", align, mode, wire_dtype, zero_padding, token_spec)
+    request, ids, values = checked_request(
+        "moe", x, expert_ids, weights, group, num_experts, *options, spared=inside_experts
+    )
+    if request.placement.token_axes is None and param_specs is not None:
+        raise ValueError(
+            f"moe: param_specs is for global arrays, so inside shard_map it must be None, "
+            f"got {param_specs}"
+        )
+    params = _checked_params(request, specs, params)
+    try:
+        hash(expert_fn)
+    except TypeError:  # Such as a module that holds arrays.
+        expert_fn = functools.partial(expert_fn)
+    return _moe(request, expert_fn, specs, ids, values, params)
+
+
+def _checked_specs(group: Group, param_specs: Any, params: Any) -> tuple[Spec, ...]:
+    """One for each leaf of `params`."""
+    given = PartitionSpec(group.axes) if param_specs is None else param_specs
+    try:
+        leaves = jax.tree.leaves(jax.tree.broadcast(given, params))
+    except ValueError as error:
+        raise ValueError(f"moe: param_specs must be a prefix of params: {error}") from None
+    if len(leaves) != len(jax.tree.leaves(params)) or not all(
+        isinstance(leaf, PartitionSpec) for leaf in leaves
+    ):
+        raise TypeError(f"moe: param_specs must be made of PartitionSpecs, got {param_specs!r}")
+    specs = tuple(Spec(tuple(map(as_axes, leaf.partitions))) for leaf in leaves)
+    for leaf, spec in zip(leaves, specs, strict=True):
+        names = sum(spec.axes, ())
+        if spec.axes[:1] != (group.axes,):
+            raise ValueError(
+                f"moe: each of param_specs must start with the expert axes {group.axes}, got {leaf}"
+            )
+        if len(set(names)) < len(names) or not set(names) <= set(group.mesh.axis_names):
+            raise ValueError(
+                f"moe: each of param_specs must name distinct axes among {group.mesh.axis_names}, "
+                f"got {leaf}"
+            )
+    return specs
+
+
+def _checked_params(request: _route.Request, specs: tuple[Spec, ...], params: Any) -> Any:
+    placement, scheme = request.placement, request.scheme
+    per_rank = placement.token_axes is None
+    experts = scheme.local_experts if per_rank else scheme.num_experts
+    named, structure = jax.tree.flatten_with_path(params)
+    leaves = []
+    for (path, value), spec in zip(named, specs, strict=True):
+        name = f"moe: params{jax.tree_util.keystr(path)}"
+        leaves.append(leaf := _checks.array(name, value))
+        if leaf.shape[:1] != (experts,):
+            whose = "this rank's" if per_rank else "all"
+            raise ValueError(
+                f"{name} must lead with {whose} {experts} experts, got shape {list(leaf.shape)}"
+            )
+        shards = [placement.count(axes) for axes in spec.axes[1:]]
+        if len(shards) >= leaf.ndim or any(map(int.__mod__, leaf.shape[1:], shards)):
+            raise ValueError(
+                f"{name} of shape {list(leaf.shape)} cannot be cut as "
+                f"{spec.partition(placement.mesh.axis_names)}"
+            )
+    return jax.tree.unflatten(structure, leaves)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _moe(
+    request: _route.Request,
+    expert_fn: ExpertFn,
+    specs: tuple[Spec, ...],
+    ids: jax.Array,
+    values: list[Any],
+    params: Any,
+) -> jax.Array:
+    placement = request.placement
+    if placement.token_axes is None:
+        return _on_rank(request, expert_fn, ids, values, params)
+
+    def on_rank(*arguments: Any) -> jax.Array:
+        y = _on_rank(request, expert_fn, *arguments)
+        if stray := varying_axes(y).intersection(placement.free_axes) - set(placement.shard_axes):
+            raise ValueError(
+                f"moe: the result of expert_fn differs along {tuple(sorted(stray))}, where the "
+                f"tokens do not: lax.psum it over those axes, or put them in token_spec"
+            )
+        return y
+
+    tokens = placement.tokens(ids.ndim - 1)
+    in_specs = (tokens, tokens, jax.tree.unflatten(jax.tree.structure(params), specs))
+    return placement.run(on_rank, (ids, values, params), in_specs, tokens)
+
+
+def _on_rank(
+    request: _route.Request, expert_fn: ExpertFn, ids: jax.Array, values: list[Any], params: Any
+) -> jax.Array:
+    group = request.scheme.group
+    ids = vary(_route.saturate(ids), group.axes)
+    # Here and not in each round, since the transpose of that is a psum of the whole gradient.
+    axes = varying_axes(ids).union(*map(varying_axes, jax.tree.leaves(values)))
+    values, params = jax.tree.map(lambda leaf: vary(leaf, axes), (values, params))
+
+    def one_round(ids: jax.Array, values: list[Any], params: Any) -> tuple[Values, Rest]:
+        here = dataclasses.replace(request, placement=Placement.per_rank())
+        with jax.named_scope("dispatch"):
+            tokens, routing = _route.finish(here, None, ids, values)
+        with jax.named_scope("experts"):
+            out = _checked_result(expert_fn(params, tokens, routing), routing)
+        with jax.named_scope("combine"):
+            y = combine(out, routing)
+        rest = Rest(jnp.where(routing.kept, -1, ids), _further_rounds(here.placement, routing))
+        return Values(y), rest
+
+    if request.rows(ids.shape) >= request.most_rows(ids.shape):
+        return one_round(ids, values, params)[0].of_tokens
+
+    # A custom rule is traced late. So whatever `expert_fn` closes over must become an argument.
+    traced, shapes = jax.make_jaxpr(one_round, return_shape=True)(ids, values, params)
+    jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
+
+    def step(ids: jax.Array, arguments: Values) -> tuple[Values, Rest]:
+        values, (params, closure) = arguments
+        leaves = jax.tree.leaves((ids, values, params))
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, closure, *leaves))
+
+    return sum_rounds(step, ids, Values(values, (params, list(traced.consts)))).of_tokens
+
+
+def _checked_result(out: Any, routing: Routing) -> jax.Array:
+    rows = _checks.float_array("moe: the result of expert_fn", out)
+    if rows.shape[:-1] != routing.expert_index.shape:
+        raise ValueError(
+            f"moe: the result of expert_fn must have shape [{len(routing.expert_index)}, H2], one "
+            f"row for each of its tokens, got {list(rows.shape)}"
+        )
+    return rows
+
+
+def _further_rounds(here: Placement, routing: Routing) -> jax.Array:
+    """Each round takes a full C rows off every rank that needs so many."""
+    rounds = jnp.maximum(routing.capacity_needed - 1, 0) // max(len(routing.expert_index), 1)
+    # A round may have collectives over the other axes, so their slices must keep in step.
+    apart = _compat.spmd_vmapped_axes().union(routing._scheme.group.axes)
+    others = tuple(
+        a
+        for a in here.mesh.manual_axes
+        if a not in apart
+        and here.mesh.shape[a] > 1
+        and (a in varying_axes(rounds) or not here.check_vma)
+    )
+    return lax.pmax(rounds, others) if others else rounds

@@ -1,0 +1,111 @@
+"""Routers, their losses and the balancing bias, on values worked out by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import make_mesh
+
+from jax_uccl_ep import routers
+
+LOGITS = np.log(np.array([[1, 4, 2, 3]], np.float32))
+ALL = [routers.Softmax(), routers.TopKSoftmax(), routers.Sigmoid(num_groups=2, top_groups=1)]
+
+
+@pytest.mark.parametrize(
+    ("router", "weights"),
+    [
+        (routers.Softmax(), [0.4, 0.3]),
+        (routers.Softmax(renormalise=True), [4 / 7, 3 / 7]),
+        (routers.TopKSoftmax(), [4 / 7, 3 / 7]),
+        (routers.Sigmoid(renormalise=False, scale=2), [1.6, 1.5]),
+        (routers.Sigmoid(), [16 / 31, 15 / 31]),
+    ],
+    ids=str,
+)
+def test_weights(router, weights):
+    choice = router(LOGITS, 2)
+    assert_array_equal(choice.expert_ids, [[1, 3]])
+    assert_allclose(choice.weights, [weights], rtol=1e-6)
+    assert_allclose(choice.probabilities.sum(), 1, rtol=1e-6)
+    replayed = router(LOGITS, 2, expert_ids=np.array([[3, -1, 1]]))
+    assert_allclose(replayed.weights, [[weights[1], 0, weights[0]]], rtol=1e-6)
+
+
+def test_a_negative_bias_does_not_let_other_groups_in():
+    router = routers.Sigmoid(num_groups=2, top_groups=1, scale=2.5)
+    choice = router(jnp.zeros(4), 2, bias=jnp.array([-0.6, -0.7, -2, -2]))
+    assert (choice.expert_ids.tolist(), choice.weights.tolist()) == ([0, 1], [1.25, 1.25])
+
+
+def test_groups_compete_by_their_two_best():
+    logits = jnp.array([9.0, -9, -9, 1, 1, -9])
+    assert routers.Sigmoid(num_groups=2, top_groups=1)(logits, 1).expert_ids.tolist() == [3]
+
+
+@pytest.mark.parametrize("router", ALL, ids=str)
+@pytest.mark.parametrize("ids", [None, np.full((1, 2), -1)], ids=["chosen", "none"])
+def test_extreme_logits_stay_finite(router, ids):
+    def total(logits):
+        return (router(logits, 2, expert_ids=ids).weights ** 2).sum()
+
+    value, slope = jax.jit(jax.value_and_grad(total))(jnp.bfloat16([[-200, -300, -400, -500]]))
+    assert value.dtype == "float32"
+    assert_allclose(value, ids is None)
+    assert np.isfinite(slope).all()
+
+
+def test_losses_are_global_and_masked():
+    logits = np.concatenate([LOGITS, LOGITS[:, ::-1], np.full((1, 4), np.nan, "float32"), LOGITS])
+    mask = np.array([1, 1, 0, 1])
+
+    def statistics(logits, mask, axis_name=None):
+        choice, over = routers.Softmax()(logits, 1), {"mask": mask, "axis_name": axis_name}
+        counts = routers.count_slots(choice.expert_ids, 4, **over)
+        return counts, routers.balance_loss(choice, **over), routers.z_loss(logits, **over)
+
+    sharded = jax.shard_map(
+        lambda *a: statistics(*a, "expert"),
+        mesh=make_mesh(expert=2),
+        in_specs=jax.P("expert"),
+        out_specs=jax.P(),
+    )
+    for function in map(jax.jit, (statistics, sharded)):
+        counts, balance, z = function(logits, mask)
+        assert counts.tolist() == [0, 2, 1, 0]
+        assert_allclose([balance, z], [4 * (2 * 1.0 + 0.8) / 9, np.log(10) ** 2], rtol=1e-6)
+        assert function(logits, 0 * mask)[1:] == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("counts", "steps"),
+    [
+        ([6, 2, 4, 4], [-1, 1, 0, 0]),
+        ([1, 1, 1, 2], [1, 1, 1, -1]),
+        ([2**28 + 1, 2**28 - 1, 2**28, 2**28], [-1, 1, 0, 0]),
+        ([2**31 - 1, 0, 0, 0], [-1, 1, 1, 1]),
+        ([0.3, 0.1, 0.35, 0.25 - 2**-8], [-1, 1, -1, 1]),
+    ],
+)
+def test_the_bias_moves_towards_the_mean(counts, steps):
+    bias = routers.update_bias(jnp.ones(4, jnp.bfloat16), jnp.array(counts))
+    assert_allclose(bias, 1 + 1e-3 * np.array(steps), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: routers.Softmax()(LOGITS, 5), ValueError, "top_k must be between 1 and 4"),
+        (lambda: routers.Sigmoid(num_groups=3)(LOGITS, 1), ValueError, "num_groups=3 equal"),
+        (lambda: ALL[2](LOGITS, 3), ValueError, "top_groups=1 hold top_k=3"),
+        (lambda: routers.Sigmoid(top_groups=2), ValueError, "top_groups must be between 1 and 1"),
+        (lambda: ALL[2](LOGITS, 1, bias=np.ones(3)), ValueError, r"bias must have shape \[4\]"),
+        (lambda: routers.z_loss(LOGITS, mask=np.ones(4, bool)), ValueError, r"shape \[1\], got"),
+        (lambda: routers.z_loss(LOGITS, mask=np.ones(1)), TypeError, "bools or integers"),
+        (lambda: routers.update_bias(np.ones(4), np.ones(3)), ValueError, "one shape"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
