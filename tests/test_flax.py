@@ -1,72 +1,249 @@
 """The Flax layer against a dense one that runs every expert on every token."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import linen as nn
 from flax import nnx
+from jax import lax
 from jax.sharding import AxisType
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from support import make_mesh
 
-from jax_uccl_ep.flax import MoE
+import jax_uccl_ep as ep
+from jax_uccl_ep.flax import BalancingBias, MoE, linen
 
 X = np.random.default_rng(0).normal(size=(8, 5, 12)).astype("float32")
+MASK = np.random.default_rng(1).random((8, 5)) < 0.7
+KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+SHARDED = {"tensor_axis": "tensor", "fsdp_axis": "data", "shared_intermediate": 6}
+
+assert_close = functools.partial(assert_allclose, rtol=1e-4, atol=1e-4)
 
 
-def dense_loss(params, x):
-    probabilities = jax.nn.softmax(x @ params["router"])
-    chosen = (probabilities >= jnp.sort(probabilities)[..., -2:-1]).astype("float32")
-    gate, up = (jnp.einsum("bth,ehi->btei", x, params[name]) for name in ("w_gate", "w_up"))
-    y = jnp.einsum(
-        "bte,btei,eih->bth", chosen * probabilities, jax.nn.silu(gate) * up, params["w_down"]
-    )
-    balance = 8 * (chosen.mean((0, 1)) / 2 * probabilities.mean((0, 1))).sum()
-    return (y**2).sum() + 10 * balance
+def make(group, **options):
+    """With `ragged_dot` unless it is told otherwise, which compiles much sooner."""
+    options.setdefault("grouped_matmul", lax.ragged_dot)
+    return MoE(12, 20, 8, 2, group=group, rngs=nnx.Rngs(0), **options)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_values_and_gradients(open_group, kind):
-    group = open_group(make_mesh(kind, data=2, expert=4))
+def arrays(layer):
+    return jax.tree.map(np.asarray, nnx.to_pure_dict(nnx.state(layer)))
 
+
+def mix(params, x, gates):
+    gate, up = (jnp.einsum("th,ehi->tei", x, params[name]) for name in ("w_gate", "w_up"))
+    y = jnp.einsum("te,tei,eih->th", gates, jax.nn.silu(gate) * up, params["w_down"])
+    if "shared_up" in params:
+        inner = jax.nn.silu(x @ params["shared_gate"]) * (x @ params["shared_up"])
+        y += inner @ params["shared_down"]
+    return y
+
+
+def dense(params, x):
+    """The outputs, the losses and the counts of `[T, H]` tokens."""
+    logits = x @ params["w_router"]
+    probabilities = jax.nn.softmax(logits)
+    chosen = (probabilities >= jnp.sort(probabilities)[:, -2:-1]).astype("float32")
+    balance = 8 * (chosen.mean(0) / 2 * probabilities.mean(0)).sum()
+    z = (jax.nn.logsumexp(logits, -1) ** 2).mean()
+    return mix(params, x, chosen * probabilities), 10 * balance + z, chosen.sum(0)
+
+
+def check_against_dense(layer, call, x, mask):
     def loss(layer, x):
-        y, aux = layer(x)
-        return (y**2).sum() + 10 * aux.balance_loss
+        y, aux = call(layer, x, mask)
+        return (y**2).sum() + 10 * aux.balance_loss + aux.z_loss, aux.counts
 
+    def dense_loss(params, x):
+        y, losses, counts = dense(params, x[mask])
+        return (y**2).sum() + losses, counts
+
+    clean = np.nan_to_num(np.asarray(x))
+    expected = jax.jit(jax.value_and_grad(dense_loss, (0, 1), has_aux=True))(arrays(layer), clean)
+    with jax.set_mesh(layer.group.mesh):
+        values, (grads, dx) = nnx.jit(nnx.value_and_grad(loss, argnums=(0, 1), has_aux=True))(
+            layer, x
+        )
+    jax.tree.map(assert_close, (values, (nnx.to_pure_dict(grads), dx)), expected)
+    return grads
+
+
+def test_values_and_gradients_over_several_rounds(open_group):
+    group = open_group(make_mesh(data=2, expert=4))
+    layer = make(group, capacity=4, grouped_matmul=ep.grouped_matmul)
+    check_against_dense(layer, lambda layer, x, _: layer(x), X, np.ones_like(MASK))
+
+
+@KINDS
+def test_tensor_and_fsdp_sharding_with_shared_experts_and_a_mask(open_group, kind):
+    group = open_group(make_mesh(kind, data=2, expert=2, tensor=2))
+    layer = make(group, **SHARDED)
+    assert layer.w_up[...].addressable_shards[0].data.shape == (4, 6, 10)
+    assert layer.shared_down[...].addressable_shards[0].data.shape == (3, 6)
+    x = np.where(MASK[..., None], X, np.nan)
+    x = jax.device_put(x, jax.NamedSharding(group.mesh, jax.P(("expert", "tensor"))))
+    grads = check_against_dense(layer, lambda layer, x, mask: layer(x, mask=mask), x, MASK)
+    for name, grad in grads.items():
+        assert grad[...].sharding.is_equivalent_to(getattr(layer, name)[...].sharding, grad.ndim)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map(open_group, check_vma):
+    layer = make(open_group(make_mesh(data=2, expert=2, tensor=2)), **SHARDED)
+
+    def call(layer, x, mask):
+        (graph, state), tokens = nnx.split(layer), jax.P(("data", "expert"))
+        return jax.shard_map(
+            lambda state, x, mask: nnx.merge(graph, state)(x, mask=mask),
+            in_specs=(nnx.get_partition_spec(state), tokens, tokens),
+            out_specs=(tokens, ep.flax.Aux(jax.P(), jax.P(), jax.P(), tokens)),
+            check_vma=check_vma,
+        )(state, x, mask)
+
+    check_against_dense(layer, call, X, MASK)
+
+
+@KINDS
+@pytest.mark.parametrize(
+    ("shape", "spec"), [((1, 1), ()), ((2, 5), ("data",)), ((8, 1), ("data",))]
+)
+def test_any_batch_comes_back_as_it_came(open_group, kind, shape, spec):
+    group = open_group(make_mesh(kind, data=2, expert=4))
+    layer, x = make(group), X[: shape[0], : shape[1]]
+    expected, _, counts = dense(arrays(layer), x.reshape(-1, 12))
+    x = jax.device_put(x, jax.NamedSharding(group.mesh, jax.P(*spec)))
+    y, aux = layer(x)  # Eagerly, with no mesh set.
+    assert jax.typeof(y) == jax.typeof(x)
+    assert_close(y, expected.reshape(x.shape))
+    assert_array_equal(aux.counts, counts)
+    assert_array_equal(np.bincount(np.ravel(aux.expert_ids), minlength=8), counts)
+    assert_close(aux.load, counts / counts.sum())
+
+
+def test_routing_from_the_caller(open_group):
+    layer, x = make(open_group()), X[:, 0]
+    params, ids = arrays(layer), np.tile([5, -1, 0], (8, 1))
+    y, aux = layer(x, expert_ids=ids, weights=np.tile(np.float32([2, 7, 3]), (8, 1)))
+    assert_close(y, mix(params, x, np.tile(np.float32([3, 0, 0, 0, 0, 2, 0, 0]), (8, 1))))
+    assert aux.counts.tolist() == [8, 0, 0, 0, 0, 8, 0, 0]
+    gates = jax.nn.softmax(x @ params["w_router"]) * np.float32([[1, 0, 0, 0, 0, 1, 0, 0]])
+    assert_close(layer(x, expert_ids=ids)[0], mix(params, x, gates))
+
+
+def test_bfloat16_fp8_and_aligned_rows(open_group):
+    seen = []
+
+    def matmul(rows, w, group_sizes):
+        seen.append(len(rows) % 8)
+        return lax.ragged_dot(rows, w, group_sizes)
+
+    options = {"dtype": jnp.bfloat16, "align": 8, "grouped_matmul": matmul}
+    group = open_group()
+    layer = nnx.clone(make(group, wire_dtype=jnp.float8_e4m3fn, **options))
+    y, exact = layer(X)[0], dense(arrays(layer), X.reshape(-1, 12))[0].reshape(X.shape)
+    assert (y.dtype, layer.w_up[...].dtype, set(seen)) == (jnp.bfloat16, jnp.float32, {0})
+    assert 0.02 < np.linalg.norm(np.float32(y) - exact) / np.linalg.norm(exact) < 0.08
+
+
+def test_the_balancing_bias_in_a_bfloat16_model_under_adamw(open_group):
+    group = open_group(make_mesh(data=2, expert=2))
+    options = {"router": ep.routers.Sigmoid(), "param_dtype": jnp.bfloat16}
+    layer = MoE(
+        12, 4, 4, 2, group=group, rngs=nnx.Rngs(0), grouped_matmul=lax.ragged_dot, **options
+    )
+    layer.bias[...] += 1
+    optimizer = nnx.Optimizer(layer, optax.adamw(0.1, weight_decay=0.5), wrt=nnx.Param)
+    ids = np.repeat(np.arange(4), [6, 2, 4, 4]).reshape(8, 2)  # No shard's counts are like these.
+
+    @nnx.jit
+    def step(layer, optimizer, x):
+        def loss(layer):
+            y, aux = layer(x, expert_ids=ids)
+            return y.sum(), aux.counts
+
+        grads, counts = nnx.grad(loss, has_aux=True)(layer)
+        optimizer.update(layer, grads)
+        layer.update_bias(counts)
+
+    with jax.numpy_dtype_promotion("standard"):  # For optax.
+        step(layer, optimizer, X[:, 0].astype(jnp.bfloat16))
+    assert list(nnx.state(layer, BalancingBias)) == ["bias"]
+    shards = layer.bias[...].addressable_shards
+    assert len(shards) == 4
+    for shard in shards:
+        assert_allclose(shard.data, np.float32([0.999, 1.001, 1, 1]), rtol=1e-7, strict=True)
+
+
+@KINDS
+@pytest.mark.one_backend
+def test_an_abstract_layer_has_the_sharding_and_any_mesh_the_values(open_group, kind):
+    group = open_group(make_mesh(kind, data=2, expert=2, tensor=2))
+    options = SHARDED | {"router": ep.routers.Sigmoid()}
+    real, abstract = make(group, **options), nnx.eval_shape(lambda: make(group, **options))
+    for a, b in zip(*map(jax.tree.leaves, (real, abstract)), strict=True):
+        assert b.sharding.is_equivalent_to(a.sharding, a.ndim)
+    assert real.w_down.out_sharding == ("expert", "tensor", "data")
+    alone = make(open_group(1), shared_intermediate=6, router=options["router"])
+    jax.tree.map(assert_array_equal, arrays(real), arrays(alone))
+    assert 0.9 < arrays(real)["w_up"].std() * 12**0.5 < 1.1
+
+
+@KINDS
+def test_linen_is_the_same_layer(open_group, kind):
+    group = open_group(make_mesh(kind, data=2, expert=2, tensor=2))
+    options = SHARDED | {"router": ep.routers.Sigmoid(), "grouped_matmul": lax.ragged_dot}
+    module, twin = linen.MoE(12, 20, 8, 2, group=group, **options), make(group, **options)
     with jax.set_mesh(group.mesh):
-        layer = MoE(12, 20, 8, 2, group=group, rngs=nnx.Rngs(0))
-        x = jax.device_put(X, jax.P(("data", "expert")))
-        value, (grads, dx) = nnx.jit(nnx.value_and_grad(loss, argnums=(0, 1)))(layer, x)
-    assert layer.w_up[...].addressable_shards[0].data.shape == (2, 12, 20)
-
-    params = jax.tree.map(np.asarray, nnx.to_pure_dict(nnx.state(layer)))
-    expected = jax.jit(jax.value_and_grad(dense_loss, (0, 1)))(params, X)
-    actual = (value, (nnx.to_pure_dict(grads), dx))
-    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-4, atol=1e-4), actual, expected)
-
-
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_bfloat16_eagerly_with_no_mesh_set(open_group, kind):
-    group = open_group(make_mesh(kind, expert=4))
-    layer = MoE(12, 20, 8, 2, group=group, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
-    y, aux = nnx.clone(layer)(X)
-    assert (y.shape, y.dtype, layer.w_up[...].dtype) == (X.shape, jnp.bfloat16, jnp.float32)
-    assert_allclose(np.asarray(aux.load).sum(), 1, rtol=1e-6)
+        variables = jax.jit(module.init)(jax.random.key(0), X)
+        assert nn.get_partition_spec(variables)["params"]["w_up"] == jax.P(
+            "expert", "data", "tensor"
+        )
+        assert variables["params"]["w_up"].value.addressable_shards[0].data.shape == (4, 6, 10)
+        counts = np.arange(8)
+        variables |= module.apply(
+            variables, counts, 0.3, method="update_bias", mutable="balancing"
+        )[1]
+        twin.update_bias(counts, 0.3)
+        nnx.update(twin, {name: box.value for name, box in variables["params"].items()})
+        actual, expected = module.apply(variables, X, mask=MASK), twin(X, mask=MASK)
+    jax.tree.map(assert_array_equal, actual, expected)
+    assert actual[1].counts[:4].sum() > 3 * actual[1].counts[4:].sum()
 
 
-@pytest.mark.parametrize("spec", [jax.P(), jax.P("data")], ids=str)
-def test_the_output_is_sharded_like_the_input(open_group, spec):
-    group = open_group(make_mesh(AxisType.Explicit, data=2, expert=2))
-    with jax.set_mesh(group.mesh):
-        layer, x = MoE(12, 20, 8, 2, group=group, rngs=nnx.Rngs(0)), jax.device_put(X, spec)
-        assert jax.typeof(jax.eval_shape(lambda x: x + layer(x)[0], x)) == jax.typeof(x)
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"top_k": 9}, ValueError, "top_k must be between 1 and 8, got 9"),
+        ({"num_experts": 7}, ValueError, "multiple of the group's 2 ranks"),
+        ({"router": "softmax"}, TypeError, r"such as ep.routers.Softmax\(\), got 'softmax'"),
+        ({"router": ep.routers.Softmax}, TypeError, "such as"),
+        ({"tensor_axis": "expert"}, ValueError, r"distinct mesh axes among \['tensor'\]"),
+        ({"tensor_axis": "tensor"}, ValueError, "intermediate must divide into 3 shards"),
+        ({"dtype": "int8"}, TypeError, "dtype must be bfloat16"),
+    ],
+)
+def test_bad_options(open_group, options, error, message):
+    sizes = {"hidden": 12, "intermediate": 20, "num_experts": 8, "top_k": 2}
+    with pytest.raises(error, match=message):
+        MoE(**sizes | options, group=open_group(make_mesh(expert=2, tensor=3)), rngs=nnx.Rngs(0))
 
 
-def test_bad_input(open_group):
-    options = {"group": open_group(), "rngs": nnx.Rngs(0)}
-    with pytest.raises(ValueError, match="top_k must be between 1 and 8, got 9"):
-        MoE(12, 20, 8, 9, **options)
-    with pytest.raises(ValueError, match="multiple of the group's 4 ranks"):
-        MoE(12, 20, 6, 2, **options)
-    with pytest.raises(ValueError, match=r"\[T, ..., 16\], got \[8, 5, 12\]"):
-        MoE(16, 20, 8, 2, **options)(X)
+@pytest.mark.one_backend
+def test_bad_calls(open_group):
+    layer = make(open_group())
+    with pytest.raises(ValueError, match=r"\[T, ..., 12\], got \[8, 5, 6\]"):
+        layer(X[..., :6])
+    with pytest.raises(ValueError, match=r"mask must have the tokens' leading shape \[8, 5\]"):
+        layer(X, mask=MASK[0])
+    with pytest.raises(ValueError, match="without the expert_ids"):
+        layer(X, weights=X)
+    with pytest.raises(ValueError, match="to match expert_ids"):
+        layer(X, expert_ids=np.zeros((8, 2), int))
+    with pytest.raises(ValueError, match="only a Sigmoid router has a bias"):
+        layer.update_bias(np.zeros(8))

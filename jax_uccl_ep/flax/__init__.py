@@ -1,10 +1,18 @@
-"""A mixture-of-experts layer for Flax NNX. It needs the `flax` extra."""
+"""A mixture-of-experts layer for Flax, and its Hugging Face checkpoints. It needs the `flax` extra.
+
+`MoE` is for NNX, and `linen.MoE` for Linen.
+"""
 
 try:
-    from jax_uccl_ep.flax._moe import Aux, MoE
+    from jax_uccl_ep.flax import linen
+    from jax_uccl_ep.flax._checkpoint import load_moe, save_moe
+    from jax_uccl_ep.flax._layer import Aux
+    from jax_uccl_ep.flax._nnx import BalancingBias, MoE
 except ModuleNotFoundError as error:
-    if error.name != "flax":
+    if error.name not in ("flax", "huggingface_hub", "safetensors"):
         raise
-    raise ImportError('jax_uccl_ep.flax needs Flax: run `pip install ".[flax]"`') from error
+    raise ImportError(
+        f'jax_uccl_ep.flax needs {error.name}: run `pip install ".[flax]"`'
+    ) from error
 
-__all__ = ["Aux", "MoE"]
+__all__ = ["Aux", "BalancingBias", "MoE", "linen", "load_moe", "save_moe"]

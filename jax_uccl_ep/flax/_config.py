@@ -1,0 +1,176 @@
+"""A layer's options, and the parameters that follow from them. NNX and Linen share it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_uccl_ep import _checks, routers
+from jax_uccl_ep._capacity import Capacity, check_capacity
+from jax_uccl_ep._fp8 import checked_wire
+from jax_uccl_ep._group import Group, require_experts, require_open
+from jax_uccl_ep._placement import Axes, Spec, as_axes, automatically
+from jax_uccl_ep._routing import MODES
+
+Router = Callable[..., routers.Choice]
+GroupedMatmul = Callable[[Any, jax.Array, jax.Array], jax.Array]
+AxisName = str | tuple[str, ...] | None
+
+DEFAULT_ROUTER = routers.Softmax()
+DEFAULT_INIT = jax.nn.initializers.lecun_normal()
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    shape: tuple[int, ...]
+    spec: Spec
+
+    def sharding(self, mesh: jax.sharding.Mesh) -> jax.NamedSharding:
+        return jax.NamedSharding(mesh, self.spec.partition(mesh.axis_names))
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        """The sharding as Flax writes it."""
+        return tuple(axes[0] if len(axes) == 1 else axes or None for axes in self.spec.axes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """`MoE` describes the fields."""
+
+    hidden: int
+    intermediate: int
+    num_experts: int
+    top_k: int
+    group: Group
+    router: Router
+    shared_intermediate: int
+    tensor_axis: AxisName
+    fsdp_axis: AxisName
+    grouped_matmul: GroupedMatmul
+    capacity: Capacity | None
+    align: int
+    mode: Any
+    wire_dtype: Any
+    token_spec: jax.sharding.PartitionSpec | None
+    dtype: Any
+    param_dtype: Any
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> "Config":
+        return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
+
+    def __post_init__(self) -> None:
+        group = require_open("MoE", self.group)
+        _checks.integer("MoE: hidden", self.hidden)
+        _checks.integer("MoE: intermediate", self.intermediate)
+        _checks.integer("MoE: shared_intermediate", self.shared_intermediate, low=0)
+        require_experts("MoE", self.num_experts, group)
+        _checks.integer("MoE: top_k", self.top_k, high=self.num_experts)
+        _checks.integer("MoE: align", self.align)
+        if self.capacity is not None:
+            check_capacity("MoE: capacity", self.capacity, self.align)
+        _checks.one_of("MoE: mode", self.mode, MODES)
+        checked_wire("MoE: wire_dtype", self.wire_dtype)
+        if self.dtype is not None:
+            _checks.float_type("MoE: dtype", self.dtype)
+        _checks.float_type("MoE: param_dtype", self.param_dtype)
+        if not callable(self.grouped_matmul):
+            raise TypeError(f"MoE: grouped_matmul must be callable, got {self.grouped_matmul!r}")
+        if not callable(self.router) or isinstance(self.router, type):
+            raise TypeError(
+                f"MoE: router must be a function such as ep.routers.Softmax(), got {self.router!r}"
+            )
+        self._check_sharding()
+
+    def _check_sharding(self) -> None:
+        mesh, inner = self.group.mesh, self.tensor_axes + self.fsdp_axes
+        others = [a for a in mesh.axis_names if a not in self.group.axes]
+        if len(set(inner)) < len(inner) or not set(inner) <= set(others):
+            raise ValueError(
+                f"MoE: tensor_axis and fsdp_axis must name distinct mesh axes among {others}, got "
+                f"{self.tensor_axis!r} and {self.fsdp_axis!r}"
+            )
+        cuts = {"hidden": self.fsdp_axes, "intermediate": self.tensor_axes}
+        for name, axes in (cuts | {"shared_intermediate": self.tensor_axes}).items():
+            shards = math.prod(mesh.shape[a] for a in axes)
+            if getattr(self, name) % shards:
+                raise ValueError(
+                    f"MoE: {name} must divide into {shards} shards over {axes}, "
+                    f"got {getattr(self, name)}"
+                )
+
+    @property
+    def tensor_axes(self) -> Axes:
+        return as_axes(self.tensor_axis)
+
+    @property
+    def fsdp_axes(self) -> Axes:
+        return as_axes(self.fsdp_axis)
+
+    @property
+    def has_bias(self) -> bool:
+        return isinstance(self.router, routers.Sigmoid)
+
+    def require_bias(self) -> None:
+        if not self.has_bias:
+            raise ValueError(
+                f"MoE.update_bias: only a Sigmoid router has a bias, and this is {self.router!r}"
+            )
+
+    @property
+    def bias(self) -> Parameter:
+        return Parameter((self.num_experts,), Spec(((),)))
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        def parameter(*axes: tuple[int, Axes]) -> Parameter:
+            shape, names = zip(*axes, strict=True)
+            return Parameter(shape, Spec(names))
+
+        def swiglu(prefix: str, width: int, *leading: tuple[int, Axes]) -> dict[str, Parameter]:
+            hidden, inner = (self.hidden, self.fsdp_axes), (width, self.tensor_axes)
+            return {
+                f"{prefix}_gate": parameter(*leading, hidden, inner),
+                f"{prefix}_up": parameter(*leading, hidden, inner),
+                f"{prefix}_down": parameter(*leading, inner, hidden),
+            }
+
+        return {
+            "w_router": parameter((self.hidden, ()), (self.num_experts, ())),
+            **swiglu("w", self.intermediate, (self.num_experts, self.group.axes)),
+            **(swiglu("shared", self.shared_intermediate) if self.shared_intermediate else {}),
+        }
+
+    @property
+    def variables(self) -> dict[str, Parameter]:
+        """The parameters, and the bias if there is one."""
+        return self.parameters | ({"bias": self.bias} if self.has_bias else {})
+
+    def draw(self, parameter: Parameter, init: Any, key: jax.Array) -> jax.Array:
+        """Each device makes only its own part, and the values do not depend on the mesh."""
+        return _maker(parameter, self.group.mesh, init, self.param_dtype)(key)
+
+    def zero_bias(self) -> jax.Array:
+        sharding = self.bias.sharding(self.group.mesh)
+        return jnp.zeros(self.bias.shape, jnp.float32, device=sharding)
+
+
+@functools.lru_cache(maxsize=32)
+def _maker(parameter: Parameter, mesh: jax.sharding.Mesh, init: Any, dtype: Any) -> Any:
+    draw = functools.partial(_draw, init, parameter.shape, dtype)
+    return jax.jit(
+        automatically(draw, mesh, parameter.spec), out_shardings=parameter.sharding(mesh)
+    )
+
+
+def _draw(init: Any, shape: tuple[int, ...], dtype: Any, key: jax.Array) -> jax.Array:
+    if len(shape) <= 2:
+        return init(key, shape, jnp.float32).astype(dtype)
+    return jax.vmap(functools.partial(_draw, init, shape[1:], dtype))(
+        jax.random.split(key, shape[0])
+    )

@@ -1,0 +1,186 @@
+"""How each family of models describes its MoE layers in config.json, and names their tensors."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jax_uccl_ep import _checks, routers
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """The names of one layer's tensors. All matrices are stored as `[out, in]`."""
+
+    block: str
+    router: str
+    # Gate, up and down for one expert each; or gate with up, and down, for all experts at once.
+    experts: tuple[str, ...]
+
+    @property
+    def is_fused(self) -> bool:
+        return len(self.experts) == 2
+
+
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+SHARED = tuple(f"shared_experts.{name}.weight" for name in _PROJECTIONS)
+BIAS = "gate.e_score_correction_bias"
+
+_APART = Naming("mlp", "gate.weight", tuple(f"experts.{{}}.{n}.weight" for n in _PROJECTIONS))
+_FUSED = Naming("mlp", "gate.weight", ("experts.gate_up_proj", "experts.down_proj"))
+_MIXTRAL = Naming(
+    "block_sparse_moe", "gate.weight", tuple(f"experts.{{}}.w{i}.weight" for i in (1, 3, 2))
+)
+_GRANITE = Naming(
+    "block_sparse_moe", "router.layer.weight", ("input_linear.weight", "output_linear.weight")
+)
+_GRANITE_FUSED = Naming("block_sparse_moe", "router.weight", _FUSED.experts)
+
+_REQUIRED: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Keys:
+    """Reads config.json. Errors name the file and the key."""
+
+    where: str
+    values: Mapping[str, Any]
+
+    def get(self, check: Callable[..., Any], *names: str, default: Any = _REQUIRED) -> Any:
+        for name in names:
+            if name in self.values:
+                try:
+                    return check(f"{self.where}: {name}", self.values[name])
+                except TypeError as error:
+                    raise ValueError(
+                        str(error).replace("a static int", "an int").replace("static ", "")
+                    ) from None
+        if default is _REQUIRED:
+            raise ValueError(f"{self.where} has no {names[0]}")
+        return default
+
+    def require(self, name: str, *choices: str) -> None:
+        self.get(lambda where, value: _checks.one_of(where, value, choices), name, default=None)
+
+
+def _count(where: str, value: Any) -> int:
+    return 0 if value is None else _checks.integer(where, value, low=0)
+
+
+def _switch(where: str, value: Any) -> bool:
+    return value is not None and _checks.flag(where, value)
+
+
+def _softmax(keys: _Keys, _: int) -> dict[str, Any]:
+    return {
+        "router": routers.Softmax(renormalise=keys.get(_switch, "norm_topk_prob", default=False))
+    }
+
+
+def _deepseek(keys: _Keys, intermediate: int) -> dict[str, Any]:
+    keys.require("scoring_func", "sigmoid")
+    keys.require("topk_method", "noaux_tc")
+    router = routers.Sigmoid(
+        num_groups=keys.get(_count, "n_group") or 1,
+        top_groups=keys.get(_count, "topk_group") or None,
+        renormalise=keys.get(_switch, "norm_topk_prob", default=True),
+        scale=keys.get(_checks.positive_number, "routed_scaling_factor"),
+    )
+    shared = intermediate * keys.get(_count, "n_shared_experts")
+    return {"router": router, "shared_intermediate": shared}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    model_type: str
+    experts_key: str
+    intermediate_key: str
+    namings: tuple[Naming, ...]  # The one that the family's own checkpoints have comes first.
+    read_router: Callable[[_Keys, int], dict[str, Any]]
+
+    def options(self, where: str, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of `MoE` that config.json decides."""
+        keys = _Keys(where, config)
+        keys.require("hidden_act", "silu", "swish")
+        intermediate = keys.get(_checks.integer, self.intermediate_key)
+        return {
+            "hidden": keys.get(_checks.integer, "hidden_size"),
+            "intermediate": intermediate,
+            "num_experts": keys.get(_checks.integer, self.experts_key, "num_local_experts"),
+            "top_k": keys.get(_checks.integer, "num_experts_per_tok"),
+            "shared_intermediate": 0,
+        } | self.read_router(keys, intermediate)
+
+    def config(self, layer: Any) -> dict[str, Any]:
+        """The reverse of `options`, as far as this family can say it."""
+        config = {
+            "model_type": self.model_type,
+            "hidden_act": "silu",
+            "hidden_size": layer.hidden,
+            self.intermediate_key: layer.intermediate,
+            self.experts_key: layer.num_experts,
+            "num_experts_per_tok": layer.top_k,
+        }
+        router = layer.router
+        if self.read_router in (_softmax, _deepseek):
+            config["norm_topk_prob"] = getattr(router, "renormalise", False)
+        if self.read_router is _deepseek:
+            router = router if isinstance(router, routers.Sigmoid) else routers.Sigmoid()
+            config |= {
+                "n_group": router.num_groups,
+                "topk_group": router.top_groups,
+                "routed_scaling_factor": router.scale,
+                "n_shared_experts": layer.shared_intermediate // layer.intermediate,
+            }
+        return config
+
+
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        Family(
+            "deepseek_v3", "n_routed_experts", "moe_intermediate_size", (_APART, _FUSED), _deepseek
+        ),
+        Family(
+            "granitemoe",
+            "num_local_experts",
+            "intermediate_size",
+            (_GRANITE, _GRANITE_FUSED),
+            lambda *_: {"router": routers.TopKSoftmax()},
+        ),
+        Family(
+            "mixtral",
+            "num_local_experts",
+            "intermediate_size",
+            (_MIXTRAL, _FUSED),
+            lambda *_: {"router": routers.Softmax(renormalise=True)},
+        ),
+        Family("olmoe", "num_experts", "intermediate_size", (_APART, _FUSED), _softmax),
+        Family("qwen3_moe", "num_experts", "moe_intermediate_size", (_APART, _FUSED), _softmax),
+    )
+}
+
+
+def family_of(where: str, config: Mapping[str, Any]) -> Family:
+    name = config.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise ValueError(
+            f"{where}: the architecture (model_type) must be one of {', '.join(FAMILIES)}, "
+            f"got {name!r}"
+        )
+    return FAMILIES[name]
+
+
+def block_size(where: str, config: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The `[out, in]` weights that share one FP8 scale, or None if nothing is quantised."""
+    match config.get("quantization_config"):
+        case None:
+            return None
+        case {"quant_method": "fp8", "weight_block_size": [int(out), int(inner)]} if (
+            min(out, inner) > 0
+        ):
+            return out, inner
+        case other:
+            raise ValueError(
+                f"{where}: quantization_config must have quant_method 'fp8' and a "
+                f"weight_block_size, got {other}"
+            )

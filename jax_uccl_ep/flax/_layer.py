@@ -1,0 +1,233 @@
+"""What the layer computes, as a function of its options and parameters."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_uccl_ep import _checks, _compat, routers
+from jax_uccl_ep._capacity import Capacity
+from jax_uccl_ep._dispatch import checked_ids, checked_weights
+from jax_uccl_ep._group import require_open
+from jax_uccl_ep._grouped_matmul import grouped_matmul
+from jax_uccl_ep._moe import DEFAULT_CAPACITY, moe
+from jax_uccl_ep._placement import (
+    Axes,
+    Placement,
+    Spec,
+    automatically,
+    propose_placement,
+    sharding_of,
+    varying_axes,
+)
+from jax_uccl_ep._primitive import vary
+from jax_uccl_ep._route import saturate
+from jax_uccl_ep._routing import Routing
+from jax_uccl_ep.flax._config import Config
+
+# By default a round has at least so many rows. Few tokens are the most skewed and cost little room.
+_LEAST_ROWS = 512
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Aux:
+    """What a call learnt about its routing, over all its unmasked tokens on all ranks.
+
+    Attributes:
+      balance_loss: 1 for an even load. Add a small multiple, such as 0.01, to the loss.
+      z_loss: The mean square of the logits' logsumexp. A usual multiple is 0.001.
+      counts: `[E]` int32, the slots that each expert got.
+      expert_ids: `[..., K]` int32, each token's experts, or -1 if it is masked.
+    """
+
+    balance_loss: jax.Array
+    z_loss: jax.Array
+    counts: jax.Array
+    expert_ids: jax.Array
+
+    @property
+    def load(self) -> jax.Array:
+        """`[E]`, each expert's share of the slots."""
+        counts = self.counts.astype(jnp.float32)
+        return counts / jnp.maximum(counts.sum(-1, keepdims=True), 1)
+
+
+class _Tokens(NamedTuple):
+    """Each has the tokens' leading axes and one more, or is None."""
+
+    x: jax.Array
+    mask: Any
+    expert_ids: Any
+    weights: Any
+
+
+def apply(
+    config: Config, params: dict[str, Any], x: Any, mask: Any, expert_ids: Any, weights: Any
+) -> tuple[jax.Array, Aux]:
+    """`params` has the values of `config.variables`."""
+    require_open("MoE", config.group)
+    x = _checks.float_array("MoE: x", x)
+    if x.ndim < 2 or x.shape[-1] != config.hidden:
+        raise ValueError(f"MoE: x must have shape [T, ..., {config.hidden}], got {list(x.shape)}")
+    if mask is not None:
+        mask = _checks.mask("MoE: mask", mask, x.shape[:-1])[..., None]
+    if expert_ids is not None:
+        expert_ids = checked_ids("MoE", expert_ids)
+        _checks.token_leaves("MoE: x", x, expert_ids.shape[:-1])
+        weights = checked_weights("MoE", weights, expert_ids)
+    elif weights is not None:
+        raise ValueError("MoE: weights were given without the expert_ids that they belong to")
+    return _apply(config, _placement(config, x), params, _Tokens(x, mask, expert_ids, weights))
+
+
+def _placement(config: Config, x: jax.Array) -> Placement:
+    """The tokens are cut over the FSDP axes, and never over the tensor axes."""
+    here = propose_placement("MoE", config.group, x, config.token_spec, config.tensor_axes)
+    if here.token_axes is None:
+        return here
+    first, *others = (
+        tuple(a for a in axes if a not in config.tensor_axes) for axes in here.token_axes
+    )
+    missing = (a for a in config.fsdp_axes if a in here.free_axes and a not in here.shard_axes)
+    return dataclasses.replace(here, token_axes=((*first, *missing), *others))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(
+    config: Config, here: Placement, params: dict[str, Any], tokens: _Tokens
+) -> tuple[jax.Array, Aux]:
+    if here.token_axes is None:
+        return _on_rank(config, _batch_axes(config, here, tokens.x), params, tokens)
+    leading, as_it_came = tokens.x.shape[:-1], Spec(sharding_of(tokens.x))
+    if not any(n % here.count(axes) for n, axes in zip(leading, here.token_axes, strict=True)):
+        y, aux = _on_mesh(config, here, params, tokens)
+        return here.reshard(as_it_came, y), aux
+
+    # The tokens do not divide among the shards, so they are flattened, and masked ones are added.
+    flat, count = dataclasses.replace(here, token_axes=(here.shard_axes,)), math.prod(leading)
+    padding = ((0, -count % flat.count(flat.shard_axes)), (0, 0))
+    if tokens.mask is None:
+        tokens = tokens._replace(mask=jnp.ones((*leading, 1), bool))
+
+    def flatten(array: jax.Array) -> jax.Array:
+        return jnp.pad(array.reshape(count, array.shape[-1]), padding)
+
+    def restore(array: jax.Array) -> jax.Array:
+        return array[:count].reshape(*leading, array.shape[-1])
+
+    tokens = jax.tree.map(automatically(flatten, here.mesh, flat.tokens(1)), tokens)
+    y, aux = _on_mesh(config, flat, params, tokens)
+    ids = automatically(restore, here.mesh, Spec(as_it_came.axes[:-1]))(aux.expert_ids)
+    y = automatically(restore, here.mesh, as_it_came)(y)
+    return y, dataclasses.replace(aux, expert_ids=ids)
+
+
+def _batch_axes(config: Config, here: Placement, x: jax.Array) -> Axes:
+    """Inside `shard_map`, the axes along which other devices have other tokens."""
+    apart = _compat.spmd_vmapped_axes().union(config.tensor_axes)
+    differing = varying_axes(x) if here.check_vma else here.mesh.manual_axes
+    return tuple(a for a in here.mesh.manual_axes if a in differing and a not in apart)
+
+
+def _on_mesh(
+    config: Config, here: Placement, params: dict[str, Any], tokens: _Tokens
+) -> tuple[jax.Array, Aux]:
+    cut: Any = here.tokens(tokens.x.ndim - 1)
+    whole: Any = Spec()
+    return here.run(
+        functools.partial(_on_rank, config, here.shard_axes),
+        (params, tokens),
+        in_specs=({name: variable.spec for name, variable in config.variables.items()}, cut),
+        out_specs=(cut, Aux(whole, whole, whole, cut)),
+    )
+
+
+def _on_rank(
+    config: Config, batch_axes: Axes, params: dict[str, Any], tokens: _Tokens
+) -> tuple[jax.Array, Aux]:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    tensor_axes, fsdp_axes = (
+        tuple(a for a in axes if a in manual) for axes in (config.tensor_axes, config.fsdp_axes)
+    )
+    if tokens.mask is not None:  # Whatever they hold must reach no gradient.
+        tokens = tokens._replace(x=jnp.where(tokens.mask, tokens.x, 0))
+    with jax.named_scope("route"):
+        weights, aux = _route(config, batch_axes, params, tokens)
+
+    # Each tensor shard makes a partial sum. Adding those after the combine moves K times less.
+    x = vary(tokens.x.astype(tokens.x.dtype if config.dtype is None else config.dtype), tensor_axes)
+
+    def matrices(prefix: str) -> list[jax.Array]:
+        """The gate, up and down matrices, with all of H."""
+        parts = [params[f"{prefix}_{name}"].astype(x.dtype) for name in ("gate", "up", "down")]
+        if not fsdp_axes:
+            return parts
+        return [
+            lax.all_gather(part, fsdp_axes, axis=part.ndim - back, tiled=True)
+            for part, back in zip(parts, (2, 2, 1), strict=True)
+        ]
+
+    def experts(local: list[jax.Array], rows: Any, routing: Routing) -> jax.Array:
+        return _swiglu(lambda a, w: config.grouped_matmul(a, w, routing.group_sizes), rows, *local)
+
+    y = moe(
+        x,
+        aux.expert_ids,
+        weights,
+        experts,
+        matrices("w"),
+        group=config.group,
+        num_experts=config.num_experts,
+        capacity=_capacity(config, aux.expert_ids.size),
+        align=config.align,
+        mode=config.mode,
+        wire_dtype=config.wire_dtype,
+        zero_padding=config.grouped_matmul is not grouped_matmul,  # Ours never uses the tail.
+    ).astype(x.dtype)
+    if config.shared_intermediate:
+        with jax.named_scope("shared_experts"):
+            y += _swiglu(jnp.matmul, x, *matrices("shared"))
+    return (lax.psum(y, tensor_axes) if tensor_axes else y), aux
+
+
+def _route(
+    config: Config, batch_axes: Axes, params: dict[str, Any], tokens: _Tokens
+) -> tuple[jax.Array, Aux]:
+    wide = _checks.wide_type(tokens.x.dtype)
+    # By default a GPU would round to TF32, which changes choices.
+    logits = jnp.matmul(tokens.x.astype(wide), params["w_router"].astype(wide), precision="highest")
+    given = {"bias": params.get("bias"), "expert_ids": tokens.expert_ids}
+    choice = config.router(
+        logits, config.top_k, **{k: v for k, v in given.items() if v is not None}
+    )
+    ids, mask = saturate(choice.expert_ids), None
+    weights = choice.weights if tokens.weights is None else tokens.weights
+    if tokens.mask is not None:
+        ids, mask = jnp.where(tokens.mask, ids, -1), tokens.mask[..., 0]
+    over: dict[str, Any] = {"mask": mask, "axis_name": batch_axes}
+    return weights, Aux(
+        balance_loss=routers.balance_loss(choice, **over),
+        z_loss=routers.z_loss(logits, **over),
+        counts=routers.count_slots(choice.expert_ids, config.num_experts, **over),
+        expert_ids=ids,
+    )
+
+
+def _swiglu(matmul: Callable[..., jax.Array], x: Any, gate: Any, up: Any, down: Any) -> jax.Array:
+    return matmul(jax.nn.silu(matmul(x, gate)) * matmul(x, up), down)
+
+
+def _capacity(config: Config, slots: int) -> Capacity:
+    if config.capacity is not None:
+        return config.capacity
+    if not 0 < slots * DEFAULT_CAPACITY.factor < _LEAST_ROWS:
+        return DEFAULT_CAPACITY
+    ranks, align = config.group.size, config.align
+    rows = min(ranks * slots, _LEAST_ROWS) + config.num_experts // ranks * (align - 1)
+    return -(-rows // align) * align

@@ -1,0 +1,137 @@
+"""Between a layer's parameters and a checkpoint's tensors: names, transposes and FP8 blocks."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_uccl_ep import _checks
+from jax_uccl_ep.flax import _families
+from jax_uccl_ep.flax._config import Config
+from jax_uccl_ep.flax._store import Store
+
+_SCALES = "_scale_inv"  # Despite the name, the values are multiplied by these.
+_ROLES = ("gate", "up", "down")
+
+Block = tuple[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """Where one matrix, or the bias, is stored."""
+
+    name: str
+    shape: tuple[int, ...]  # Of the whole tensor.
+    expert: tuple[int, ...] = ()  # Its index in a fused tensor.
+    first_row: int = 0
+
+
+class Tensors:
+    """One layer of a checkpoint."""
+
+    def __init__(
+        self, store: Store, family: _families.Family, number: int, block: Block | None
+    ) -> None:
+        self._store, self._block = store, block
+        candidates = [
+            (f"{root}layers.{number}.{naming.block}.", naming)
+            for root in ("model.", "")
+            for naming in family.namings
+        ]
+
+        def tensors_found(candidate: tuple[str, _families.Naming]) -> int:
+            prefix, naming = candidate
+            names = (naming.router, *naming.experts)
+            return sum(prefix + name.format(0) in store.files for name in names)
+
+        self._prefix, self._naming = max(candidates, key=tensors_found)
+        if f"{self._prefix}gate_proj.weight" in store.files:
+            raise ValueError(f"{store.source}: layer {number} is dense, with no experts")
+
+    def places(self, config: Config) -> dict[str, list[_Place]]:
+        """For each variable, those of its experts, or its only one."""
+        prefix, naming, experts = self._prefix, self._naming, range(config.num_experts)
+        shapes = {name: variable.shape[::-1][:2] for name, variable in config.variables.items()}
+        names = {"w_router": naming.router, "bias": _families.BIAS}
+        names |= {f"shared_{role}": n for role, n in zip(_ROLES, _families.SHARED, strict=True)}
+        places = {v: [_Place(prefix + n, shapes[v])] for v, n in names.items() if v in shapes}
+        for i, role in enumerate(_ROLES):
+            rows, columns = shapes[f"w_{role}"]
+            if naming.is_fused:
+                name = prefix + naming.experts[i // 2]
+                shape = (len(experts), rows if role == "down" else 2 * rows, columns)
+                found = [_Place(name, shape, (e,), rows * (role == "up")) for e in experts]
+            else:
+                found = [
+                    _Place(prefix + naming.experts[i].format(e), (rows, columns)) for e in experts
+                ]
+            places[f"w_{role}"] = found
+        return places
+
+    def dtype(self, place: _Place) -> Any:
+        """What the values are given as. Those in FP8 were rounded from bfloat16."""
+        dtype = self._store.tensor(place.name, place.shape).dtype
+        return dtype if dtype in _checks.FLOATS else jnp.dtype(jnp.bfloat16)
+
+    def read(self, place: _Place, index: tuple[range, ...]) -> np.ndarray:
+        """That part of the variable's matrix, which is the stored one's transpose."""
+        tensor = self._store.tensor(place.name, place.shape)[place.expert]
+        rows, *columns = index[::-1]
+        spans = (range(rows.start + place.first_row, rows.stop + place.first_row), *columns)
+        values = tensor[tuple(slice(span.start, span.stop) for span in spans)]
+        if values.dtype in _checks.FLOATS:
+            return values.T
+        if self._block is None or not jnp.issubdtype(values.dtype, jnp.floating) or not columns:
+            raise ValueError(
+                f"{self._store.source}: {place.name} is {values.dtype}, but must be a wider float, "
+                f"or an FP8 matrix with a quantization_config"
+            )
+        scales = self._store.tensor(place.name + _SCALES, _scales_shape(place.shape, self._block))
+        blocks = (np.asarray(span) // size for span, size in zip(spans, self._block, strict=True))
+        factors = scales[place.expert].astype(np.float32)[np.ix_(*blocks)]
+        return (values.astype(np.float32) * factors).T
+
+    def pack(self, config: Config, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The tensors that hold the variables. Those that were FP8 are so again."""
+        tensors: dict[str, np.ndarray] = {}
+        for variable, places in self.places(config).items():
+            value = values[variable]
+            for place, matrix in zip(places, value if value.ndim == 3 else [value], strict=True):
+                if place.name not in tensors:
+                    tensors[place.name] = np.empty(place.shape, value.dtype)
+                rows = slice(place.first_row, place.first_row + matrix.shape[-1])
+                tensors[place.name][place.expert][rows] = matrix.T
+        for name, tensor in list(tensors.items()):
+            if self._block and name + _SCALES in self._store.files:
+                old = self._store.tensor(name + _SCALES, _scales_shape(tensor.shape, self._block))
+                exact = old.dtype == jnp.float8_e8m0fnu or _wants_powers(self._store.config)
+                tensors[name], tensors[name + _SCALES] = _quantise(tensor, self._block, old, exact)
+        return tensors
+
+
+def _wants_powers(config: Mapping[str, Any]) -> bool:
+    return config["quantization_config"].get("scale_fmt") == "ue8m0"
+
+
+def _scales_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    return (*shape[:-2], *(-(-n // size) for n, size in zip(shape[-2:], block, strict=True)))
+
+
+def _quantise(
+    tensor: np.ndarray, block: Block, like: np.ndarray, powers_of_two: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    codes, scales = np.empty(tensor.shape, jnp.float8_e4m3fn), np.empty_like(like)
+    greatest = float(jnp.finfo(codes.dtype).max)
+    for expert in np.ndindex(tensor.shape[:-2]):
+        matrix = tensor[expert].astype(np.float32)
+        peaks = np.abs(matrix)
+        for axis, size in enumerate(block):
+            peaks = np.maximum.reduceat(peaks, np.arange(0, matrix.shape[axis], size), axis)
+        wanted = np.maximum(peaks / greatest, np.finfo(np.float32).tiny)
+        scales[expert] = 2 ** np.ceil(np.log2(wanted)) if powers_of_two else wanted
+        blocks = (np.arange(n) // size for n, size in zip(matrix.shape, block, strict=True))
+        factors = scales[expert].astype(np.float32)[np.ix_(*blocks)]
+        codes[expert] = (matrix / factors).clip(-greatest, greatest)
+    return codes, scales
