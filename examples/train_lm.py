@@ -1,31 +1,52 @@
 """Trains a small byte-level mixture-of-experts transformer on a data x expert mesh.
 
-python examples/train_lm.py                          # virtual devices in one process
-jax-uccl-ep launch -n 2 examples/train_lm.py         # processes that share memory
-jax-uccl-ep launch -n 2 examples/train_lm.py --transport tcp   # through the proxies
+python examples/train_lm.py                                    # virtual devices in one process
+jax-uccl-ep launch -n 2 examples/train_lm.py --transport tcp   # processes, through the proxies
+srun python examples/train_lm.py --distributed --checkpoints DIR           # under Slurm
+python examples/train_lm.py --coordinator HOST:PORT --num-processes N --process-id I   # by hand
+
+With --checkpoints, the same command resumes a run, on any mesh that divides its experts and batch.
 """
 
 import argparse
+import contextlib
+import dataclasses
+import functools
 import json
+import os
 import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 from flax import nnx
 from tqdm import tqdm
 
 import jax_uccl_ep as ep
-from jax_uccl_ep.flax import MoE
+from jax_uccl_ep.flax import Aux, MoE
 
-VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 256, 64, 96, 4, 2
-EXPERT_WIDTH, EXPERTS_AT_LEAST, TOP_K = 128, 8, 2
-BALANCE_WEIGHT, LEARNING_RATE, TEMPERATURE = 0.01, 6e-3, 0.7
+VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS, EXPERT_WIDTH, TOP_K = 256, 64, 96, 4, 2, 128, 2
+BALANCE_WEIGHT, Z_WEIGHT, LEARNING_RATE, TEMPERATURE = 0.01, 0.001, 6e-3, 0.7
 BATCH_SPEC = jax.P(("data", "expert"))  # Every device has its own sequences.
+CHECKPOINT_VERSION = 1
+
+
+@dataclasses.dataclass
+class Run:
+    """What a checkpoint holds beside the arrays. The seed and the step decide each batch."""
+
+    experts: int
+    batch: int
+    seed: int
+    losses: list[float] = dataclasses.field(default_factory=list)
+    counts: list[Any] = dataclasses.field(default_factory=list)  # [step, layer, expert]
+    version: int = CHECKPOINT_VERSION
 
 
 def rotate(x: jax.Array) -> jax.Array:
@@ -37,15 +58,14 @@ def rotate(x: jax.Array) -> jax.Array:
 
 
 class Block(nnx.Module):
-    def __init__(self, group: ep.Group, rngs: nnx.Rngs) -> None:
-        experts = -(-EXPERTS_AT_LEAST // group.size) * group.size
+    def __init__(self, group: ep.Group, experts: int, rngs: nnx.Rngs) -> None:
         self.attention_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.qkv = nnx.Linear(WIDTH, 3 * WIDTH, use_bias=False, rngs=rngs)
         self.project = nnx.Linear(WIDTH, WIDTH, use_bias=False, rngs=rngs)
         self.moe_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.moe = MoE(WIDTH, EXPERT_WIDTH, experts, TOP_K, group=group, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, Aux]:
         with jax.named_scope("attention"):
             heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3 * HEADS, -1)
             q, k, v = jnp.split(heads, 3, axis=2)  # [batch, time, heads, width / heads]
@@ -53,97 +73,197 @@ class Block(nnx.Module):
             x += self.project(mixed.reshape(x.shape))
         with jax.named_scope("moe"):
             y, aux = self.moe(self.moe_norm(x))
-        return x + y, aux.balance_loss
+        return x + y, aux
 
 
 class Model(nnx.Module):
-    def __init__(self, group: ep.Group, rngs: nnx.Rngs) -> None:
+    def __init__(self, group: ep.Group, experts: int, rngs: nnx.Rngs) -> None:
+        @nnx.vmap(transform_metadata={nnx.PARTITION_NAME: None})
+        def stack(key: jax.Array) -> Block:
+            return Block(group, experts, nnx.Rngs(key))
+
         self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
-        self.blocks = nnx.List([Block(group, rngs) for _ in range(LAYERS)])
+        self.blocks = stack(
+            jax.random.split(rngs.params(), LAYERS)
+        )  # Each array leads with LAYERS.
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.head = nnx.Linear(WIDTH, VOCABULARY, rngs=rngs)
 
-    def __call__(self, text: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """[batch, time] bytes give [batch, time, 256] logits, and the mean balance loss."""
-        x, balance = self.embed(text) * WIDTH**0.5, 0.0
-        for block in self.blocks:
-            x, loss = block(x)
-            balance += loss / LAYERS
-        return self.head(self.norm(x)), balance
+    def __call__(self, text: jax.Array) -> tuple[jax.Array, Aux]:
+        """[batch, time] bytes give [batch, time, 256] logits, and every layer's statistics."""
+        layer = jax.checkpoint(lambda x, block: block(x), prevent_cse=False)
+        x, aux = jax.lax.scan(layer, self.embed(text) * WIDTH**0.5, self.blocks)
+        return self.head(self.norm(x)), aux
 
 
-def losses(model: Model, batch: jax.Array) -> tuple[jax.Array, jax.Array]:
-    logits, balance = model(batch[:, :-1])
+def objective(model: Model, batch: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """What is minimised, then the loss on the text alone and the `[layer, expert]` counts."""
+    logits, aux = model(batch[:, :-1])
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-    return loss + BALANCE_WEIGHT * balance, loss
+    penalty = BALANCE_WEIGHT * aux.balance_loss.mean() + Z_WEIGHT * aux.z_loss.mean()
+    return loss + penalty, (loss, aux.counts)
 
 
-def sequences(text: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    starts = random.integers(len(text) - CONTEXT, size=(count, 1))
-    return text[starts + np.arange(CONTEXT + 1)].astype(np.int32)
+def read_text(path: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes to train on, and a tenth that is held out. A file is mapped, not read."""
+    try:
+        if path and path.is_file() and path.stat().st_size:
+            text = np.memmap(path, np.uint8, "r")
+        else:  # Several topics have the same text, which must not be on both sides.
+            data = path.read_bytes() if path else "\n".join(dict.fromkeys(topics.values())).encode()
+            text = np.frombuffer(data, np.uint8)
+    except OSError as error:
+        sys.exit(f"cannot read {path}: {error.strerror}")
+    if len(text) < (least := 10 * (CONTEXT + 1)):
+        sys.exit(f"{path} has {len(text)} bytes, but training needs at least {least}")
+    return text[: -(len(text) // 10)], text[-(len(text) // 10) :]
 
 
-def shard(batch: np.ndarray) -> jax.Array:
-    """Every process draws the same batch, and keeps its own part."""
+def positions(text: np.ndarray, size: int, *seed: int) -> np.ndarray:
+    """Where a batch lies in the text: `[size, CONTEXT + 1]`, whatever the mesh."""
+    starts = np.random.default_rng(seed).integers(len(text) - CONTEXT, size=(size, 1))
+    return starts + np.arange(CONTEXT + 1)
+
+
+def load_batch(text: np.ndarray, where: np.ndarray) -> jax.Array:
+    """Each process reads only the sequences of its own devices."""
     sharding = jax.NamedSharding(jax.sharding.get_mesh(), BATCH_SPEC)
-    return jax.make_array_from_callback(batch.shape, sharding, lambda index: batch[index])
+    return jax.make_array_from_callback(
+        where.shape, sharding, lambda mine: np.asarray(text[where[mine]], np.int32)
+    )
 
 
-def train(model: Model, group: ep.Group, text: np.ndarray, args: argparse.Namespace) -> list[float]:
-    schedule = optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, 20, max(args.steps, 21))
+def open_checkpoints(args: argparse.Namespace) -> Any:
+    if args.checkpoints is None:
+        return contextlib.nullcontext()
+    options = ocp.CheckpointManagerOptions(
+        save_interval_steps=args.save_every, max_to_keep=2, cleanup_tmp_directories=True
+    )
+    try:
+        return ocp.CheckpointManager(args.checkpoints.resolve(), options=options)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot keep checkpoints in {args.checkpoints}: {error}")
+
+
+def plan_run(checkpoints: Any, group: ep.Group, args: argparse.Namespace) -> Run:
+    """The saved run if there is one, or else a new one that suits the mesh."""
+    devices = jax.device_count()
+    batch = -(-(args.batch or 16) // devices) * devices
+    run = Run(args.experts or -(-8 // group.size) * group.size, batch, args.seed or 0)
+    if checkpoints and (step := checkpoints.latest_step()):
+        saved = checkpoints.restore(step, args=ocp.args.Composite(run=ocp.args.JsonRestore())).run
+        if (version := saved.get("version")) != CHECKPOINT_VERSION:
+            sys.exit(f"{args.checkpoints} has version {version}, not {CHECKPOINT_VERSION}")
+        for name in ("experts", "batch", "seed"):
+            if getattr(args, name) not in (None, saved[name]) and getattr(run, name) != saved[name]:
+                sys.exit(f"the run in {args.checkpoints} has --{name} {saved[name]}")
+        run = Run(**saved)
+    if run.experts % group.size or run.experts < TOP_K:
+        sys.exit(f"cannot spread {run.experts} experts, with top-{TOP_K}, over {group.size} ranks")
+    if run.batch % devices:
+        sys.exit(f"cannot spread a batch of {run.batch} over {devices} devices")
+    return run
+
+
+def train(
+    model: Model, group: ep.Group, run: Run, text: np.ndarray, steps: int, checkpoints: Any
+) -> None:
+    schedule = optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, 20, max(steps, 21))
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95))
     graph, params = nnx.split(model)
+    params = nnx.to_pure_dict(params)  # So that a checkpoint does not depend on Flax's classes.
+    state = {"params": params, "optimizer": optimizer.init(params)}
+    if done := len(run.losses):  # Each array comes back in the sharding that it has on this mesh.
+        wanted = ocp.args.Composite(state=ocp.args.StandardRestore(state))
+        state = checkpoints.restore(done, args=wanted).state
 
-    @jax.jit
-    def step(params: nnx.State, state: optax.OptState, batch: jax.Array) -> tuple:
-        grads, loss = jax.grad(lambda p: losses(nnx.merge(graph, p), batch), has_aux=True)(params)
-        updates, state = optimizer.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
+    @functools.partial(
+        jax.jit,
+        donate_argnums=0,
+        out_shardings=(jax.tree.map(lambda a: a.sharding, state), jax.P()),
+    )
+    def step(state: dict[str, Any], batch: jax.Array) -> tuple[dict[str, Any], Any]:
+        gradient = jax.grad(lambda p: objective(nnx.merge(graph, p), batch), has_aux=True)
+        grads, report = gradient(state["params"])
+        updates, moments = optimizer.update(grads, state["optimizer"], state["params"])
+        return {
+            "params": optax.apply_updates(state["params"], updates),
+            "optimizer": moments,
+        }, report
 
-    state, random, history = optimizer.init(params), np.random.default_rng(args.seed), []
-    bar = tqdm(range(args.steps), unit="step", mininterval=0.5, disable=jax.process_index() > 0)
-    for _ in bar:
+    bar = tqdm(
+        range(done, steps),
+        total=steps,
+        initial=done,
+        mininterval=0.5,
+        disable=jax.process_index() > 0,
+    )
+    for i in bar:
         start = time.perf_counter()
-        params, state, loss = step(params, state, shard(sequences(text, args.batch, random)))
-        history.append(float(loss))
-        group.check()
-        rate = args.batch * CONTEXT / (time.perf_counter() - start)
-        bar.set_postfix_str(f"loss {history[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
-    nnx.update(model, params)
-    return history
+        state, (loss, counts) = step(
+            state, load_batch(text, positions(text, run.batch, run.seed, i))
+        )
+        run.losses.append(float(loss))
+        run.counts.append(counts.tolist())
+        group.check()  # Before saving, so that no checkpoint comes from a failed step.
+        rate = run.batch * CONTEXT / (time.perf_counter() - start)
+        bar.set_postfix_str(f"loss {run.losses[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
+        if checkpoints and ((i + 1 == steps) | checkpoints.should_save(i + 1)):
+            parts = ocp.args.Composite(
+                state=ocp.args.StandardSave(state), run=ocp.args.JsonSave(dataclasses.asdict(run))
+            )
+            checkpoints.save(i + 1, args=parts, force=True)
+    nnx.update(model, state["params"])
 
 
 def evaluate(model: Model, seen: np.ndarray, unseen: np.ndarray, size: int) -> dict[str, float]:
     """Losses on held-out text: the model's, the same without its experts, and a bigram model's."""
-    random = np.random.default_rng(0)
-    batches = np.stack([sequences(unseen, size, random) for _ in range(8)])
+    places = np.stack([positions(unseen, size, i) for i in range(8)])
     without_experts = nnx.clone(model)
-    for block in without_experts.blocks:
-        block.moe.w_down = nnx.Param(block.moe.w_down[...] * 0)
-    measure = jax.jit(lambda model, batch: losses(model, batch)[1])
-    counts = np.full((VOCABULARY, VOCABULARY), 0.01)
-    np.add.at(counts, (seen[:-1], seen[1:]), 1)
+    without_experts.blocks.moe.w_down = model.blocks.moe.w_down.replace(
+        model.blocks.moe.w_down[...] * 0
+    )
+    measure = jax.jit(lambda model, batch: objective(model, batch)[1][0])
+
+    def mean_loss(model: Model) -> float:
+        return float(np.mean([measure(model, load_batch(unseen, where)) for where in places]))
+
+    counts, sample = np.full((VOCABULARY, VOCABULARY), 0.01), seen[: 2**22]
+    np.add.at(counts, (sample[:-1], sample[1:]), 1)
     bigram = counts / counts.sum(1, keepdims=True)
     return {
-        "model": float(np.mean([measure(model, shard(b)) for b in batches])),
-        "experts zeroed": float(np.mean([measure(without_experts, shard(b)) for b in batches])),
-        "bigram": float(-np.log(bigram[batches[..., :-1], batches[..., 1:]]).mean()),
+        "model": mean_loss(model),
+        "experts zeroed": mean_loss(without_experts),
+        "bigram": float(-np.log(bigram[unseen[places[..., :-1]], unseen[places[..., 1:]]]).mean()),
     }
 
 
 def generate(model: Model, prompt: np.ndarray, length: int, seed: int) -> str:
-    @jax.jit
+    @functools.partial(jax.jit, out_shardings=jax.P())
     def next_byte(model: Model, windows: jax.Array, position: int) -> jax.Array:
         key = jax.random.fold_in(jax.random.key(seed), position)
-        choice = jax.random.categorical(key, model(windows)[0][0, -1] / TEMPERATURE)
-        return jax.lax.with_sharding_constraint(choice, jax.P())
+        return jax.random.categorical(key, model(windows)[0][0, -1] / TEMPERATURE)
 
-    text = prompt.tolist()
+    text, last = prompt.tolist(), np.tile(np.arange(-CONTEXT, 0), (jax.device_count(), 1))
     for position in range(length):
-        windows = np.tile(np.array(text[-CONTEXT:], np.int32), (jax.device_count(), 1))
-        text.append(int(next_byte(model, shard(windows), position)))
+        text.append(int(next_byte(model, load_batch(np.array(text), last), position)))
     sample = bytes(text[len(prompt) :]).decode(errors="replace")
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in sample)
+
+
+def plot(run: Run, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4 + 4 * LAYERS, 3.5), layout="constrained")
+    first, *others = figure.subplots(1, 1 + LAYERS)
+    steps, counts = np.arange(1, len(run.losses) + 1), np.array(run.counts)
+    first.plot(steps, run.losses)
+    first.set(title="Training loss", xlabel="step", ylabel="nats per byte")
+    for layer, axes in enumerate(others):
+        axes.stackplot(steps, (counts[:, layer] / counts[:, layer].sum(-1, keepdims=True)).T)
+        axes.set(title=f"Expert load, layer {layer}", xlabel="step", ylabel="share of the slots")
+        axes.margins(0)
+    figure.savefig(path)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -153,62 +273,98 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="default: Python's documentation of itself")
     add("--steps", type=int, default=700, help="default: %(default)s")
-    add("--batch", type=int, default=16, help="sequences a step, rounded up to suit the devices")
-    add("--devices", type=int, default=4, help="virtual devices, when run alone (default: 4)")
+    add("--batch", type=int, help="sequences a step, rounded up to suit the devices (default: 16)")
+    add("--experts", type=int, help="in each layer (default: 8, rounded up to suit the ranks)")
+    add("--seed", type=int, help="default: 0")
+    add("--checkpoints", type=Path, metavar="DIR", help="save and resume here; all hosts share it")
+    add("--save-every", type=int, default=100, metavar="STEPS", help="default: %(default)s")
+    add("--sample", type=int, default=300, metavar="BYTES", help="how much to generate at the end")
+    add("--plot", type=Path, metavar="FILE.png", help="draw the loss and the experts' load here")
+    add("--json", type=Path, metavar="FILE", help="write the losses here")
+    add("--devices", type=int, help="virtual CPU devices a process (default: 4 alone, or else 1)")
     add("--data", type=int, help="size of the data axis (default: 2 for 4, 6, 8... devices)")
     add("--backend", choices=["auto", "simt", "xla"], default="auto")
     add("--transport", choices=["auto", "tcp", "verbs", "efa"], default="auto")
-    add("--seed", type=int, default=0)
-    add("--sample", type=int, default=300, metavar="BYTES", help="how much to generate at the end")
-    add("--json", type=Path, metavar="FILE", help="write the losses here")
+    add("--distributed", action="store_true", help="find the other processes from Slurm or MPI")
+    add("--coordinator", metavar="HOST:PORT", help="or meet them here, on process 0's host")
+    add("--num-processes", type=int, metavar="N")
+    add("--process-id", type=int, metavar="I")
     args = parser.parse_args()
 
-    if min(args.steps, args.batch, args.devices, 1 if args.data is None else args.data) < 1:
-        parser.error("--steps, --batch, --devices and --data must be positive")
-    if not jax.distributed.is_initialized():
-        jax.config.update("jax_num_cpu_devices", args.devices)
-    devices = jax.device_count()
-    args.data = args.data or (2 if devices > 2 and devices % 2 == 0 else 1)
-    if devices % args.data:
-        parser.error(f"--data must divide the {devices} devices, got {args.data}")
-    args.batch = -(-args.batch // devices) * devices
+    for name in ("steps", "batch", "experts", "save_every", "devices", "data"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            parser.error(f"--{name.replace('_', '-')} must be positive, got {value}")
+    if (args.seed or 0) < 0:
+        parser.error(f"--seed must not be negative, got {args.seed}")
+    for path in filter(None, (args.plot, args.json)):  # Now, and not after hours of training.
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            parser.error(f"cannot write {path}")
+    if args.plot and args.plot.suffix not in (".png", ".pdf", ".svg"):
+        parser.error(f"--plot must end in .png, .pdf or .svg, got {args.plot}")
+    by_hand = (args.coordinator, args.num_processes, args.process_id)
+    if by_hand != (None,) * 3 and (None in by_hand or not 0 <= by_hand[2] < by_hand[1]):
+        parser.error("--coordinator, --num-processes and --process-id go together, with 0 <= I < N")
     return args
 
 
-def read_text(path: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes to train on, and a tenth that is held out."""
-    try:
-        # Several topics have the same text, which must not be on both sides.
-        data = path.read_bytes() if path else "\n".join(dict.fromkeys(topics.values())).encode()
-    except OSError as error:
-        sys.exit(f"cannot read {path}: {error.strerror}")
-    if len(data) < (least := 10 * (CONTEXT + 1)):
-        sys.exit(f"{path} has {len(data)} bytes, but training needs at least {least}")
-    text = np.frombuffer(data, np.uint8)
-    return text[: -(len(text) // 10)], text[-(len(text) // 10) :]
+def join_processes(args: argparse.Namespace) -> None:
+    if jax.distributed.is_initialized():  # By `jax-uccl-ep launch`.
+        return
+    alone = not (args.coordinator or args.distributed)
+    jax.config.update("jax_num_cpu_devices", args.devices or (4 if alone else 1))
+    if args.coordinator:
+        on_loopback = args.coordinator.startswith(("127.", "localhost:", "[::1]:"))
+        jax.distributed.initialize(
+            args.coordinator,
+            args.num_processes,
+            args.process_id,
+            coordinator_bind_address=args.coordinator if on_loopback else None,
+            cluster_detection_method="deactivate",
+        )
+    elif args.distributed:
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            sys.exit(f"JAX finds no cluster ({error}): pass --coordinator")
+
+
+def make_mesh(data: int | None) -> jax.sharding.Mesh:
+    devices = jax.device_count()
+    data = data or (2 if devices > 2 and devices % 2 == 0 else 1)
+    if devices % data:
+        sys.exit(f"--data must divide the {devices} devices, got {data}")
+    # In JAX's order, so that an expert group spans as few hosts as it can.
+    grid = np.array(jax.devices()).reshape(data, -1)
+    return jax.sharding.Mesh(grid, ("data", "expert"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
 
 
 def main() -> None:
     args = parse_arguments()
     seen, unseen = read_text(args.text)
-    say = print if jax.process_index() == 0 else lambda *_: None
-    shape, auto = (args.data, jax.device_count() // args.data), (jax.sharding.AxisType.Auto,) * 2
-    mesh = jax.make_mesh(shape, ("data", "expert"), auto)
+    join_processes(args)
+    mesh, first = make_mesh(args.data), jax.process_index() == 0
+    say = print if first else lambda *_: None
 
     with (
+        open_checkpoints(args) as checkpoints,
         jax.set_mesh(mesh),
         ep.Group(mesh, "expert", backend=args.backend, transport=args.transport) as group,
     ):
         say(group.describe())
-        model = Model(group, nnx.Rngs(args.seed))
-        history = train(model, group, seen, args)
-        held_out = evaluate(model, seen, unseen, args.batch)
+        run = plan_run(checkpoints, group, args)
+        if run.losses:
+            say(f"resuming after step {len(run.losses)}")
+        model = Model(group, run.experts, nnx.Rngs(run.seed))
+        train(model, group, run, seen, args.steps, checkpoints)
+        held_out = evaluate(model, seen, unseen, run.batch)
         say("held-out loss: " + ", ".join(f"{name} {loss:.3f}" for name, loss in held_out.items()))
         say(f"traffic: {group.stats()}")
-        if args.json and jax.process_index() == 0:
-            results = {"losses": history, "held_out": held_out, "stats": group.stats()}
+        if args.json and first:
+            results = {"losses": run.losses, "held_out": held_out, "stats": group.stats()}
             args.json.write_text(json.dumps(results))
-        say(f"sample:\n{generate(model, unseen[:CONTEXT], args.sample, args.seed)}")
+        if args.plot and first:
+            plot(run, args.plot)
+        say(f"sample:\n{generate(model, unseen[:CONTEXT], args.sample, run.seed)}")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def test_snippet(name):
     assert python("-c", SNIPPETS[name]).splitlines()[-1] == promised
 
 
-@pytest.mark.parametrize("documented", [ep.Group, ep.dispatch, ep.moe])
+@pytest.mark.parametrize("documented", [ep.Group, ep.dispatch, ep.moe, ep.routers.Softmax])
 def test_docstring(documented):
     names = {"jax": jax, "jnp": jnp, **vars(ep)}
     test = doctest.DocTestParser().get_doctest(documented.__doc__, names, "docstring", None, None)

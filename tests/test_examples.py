@@ -1,10 +1,16 @@
 """The examples, run as a user runs them."""
 
 import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import time
 
 import pytest
 from numpy.testing import assert_allclose
-from support import ROOT, launch, python
+from support import ROOT, environment, launch, python, python_command
 
 QUICKSTART, TRAIN = ROOT / "examples" / "quickstart.py", ROOT / "examples" / "train_lm.py"
 
@@ -30,9 +36,50 @@ def test_training_through_the_proxies_learns_and_matches_xla(tmp_path):
     assert_allclose(results["losses"][:8], json.loads(theirs.read_text())["losses"], rtol=1e-4)
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b"short", "has 5 bytes")])
-def test_unusable_text(tmp_path, content, message):
-    text = tmp_path / "text"
-    if content:
-        text.write_bytes(content)
-    assert message in python(TRAIN, "--text", text, status=1)
+def test_a_killed_run_resumes_on_another_mesh(tmp_path):
+    whole, resumed, picture = tmp_path / "whole.json", tmp_path / "resumed.json", tmp_path / "a.png"
+    common = (TRAIN, "--steps", 24, "--batch", 4, "--sample", 0, "--data", 1)
+    saving = (*common, "--checkpoints", tmp_path / "run", "--save-every", 4)
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        by_hand = ("--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2)
+    commands = [python_command(*saving, *by_hand, "--process-id", i) for i in range(2)]
+    processes = [subprocess.Popen(command, env=environment()) for command in commands]
+    try:
+        deadline = time.monotonic() + 200
+        while not (tmp_path / "run" / "8").exists():
+            assert time.monotonic() < deadline
+            assert [process.poll() for process in processes] == [None, None]
+            time.sleep(0.01)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait(30)
+
+    output = python(*saving, "--devices", 4, "--json", resumed, "--plot", picture, **cache)
+    assert 8 <= int(output.partition("resuming after step")[2].split()[0]) < 24
+    python(*common, "--devices", 4, "--json", whole, **cache)
+    losses = [json.loads(path.read_text())["losses"] for path in (resumed, whole)]
+    assert_allclose(*losses, rtol=1e-3)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert "has --seed 0" in python(*saving, "--seed", 1, status=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--text absent", "cannot read absent"),
+        ("--text short", "short has 5 bytes"),
+        (f"--text {os.devnull}", "has 0 bytes"),
+        ("--plot absent/a.png", "cannot write absent/a.png"),
+        ("--save-every 0", "--save-every must be positive"),
+        ("--process-id 1", "go together"),
+    ],
+)
+def test_unusable_arguments(tmp_path, monkeypatch, capsys, arguments, message):
+    (tmp_path / "short").write_bytes(b"short")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train_lm.py", *arguments.split()])
+    with pytest.raises(SystemExit) as exit:
+        runpy.run_path(str(TRAIN), run_name="__main__")
+    assert message in f"{exit.value} {capsys.readouterr().err}"

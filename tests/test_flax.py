@@ -186,7 +186,7 @@ def test_an_abstract_layer_has_the_sharding_and_any_mesh_the_values(open_group, 
     options = SHARDED | {"router": ep.routers.Sigmoid()}
     real, abstract = make(group, **options), nnx.eval_shape(lambda: make(group, **options))
     for a, b in zip(*map(jax.tree.leaves, (real, abstract)), strict=True):
-        assert b.sharding.is_equivalent_to(a.sharding, a.ndim)
+        assert a.sharding.is_equivalent_to(jax.NamedSharding(group.mesh, b.sharding.spec), a.ndim)
     assert real.w_down.out_sharding == ("expert", "tensor", "data")
     alone = make(open_group(1), shared_intermediate=6, router=options["router"])
     jax.tree.map(assert_array_equal, arrays(real), arrays(alone))
