@@ -65,7 +65,7 @@ class Layer(NamedTuple):
 
 class Model(NamedTuple):
     config: Config
-    embedding: jax.Array  # [vocabulary, H], which is also the output layer.
+    embedding: jax.Array  # [vocabulary, H], in float32. It is also the output layer.
     layers: list[Layer]
     norm: jax.Array  # [H]
 
@@ -90,7 +90,7 @@ def load(
         files = [stack.enter_context(safe_open(f, "numpy")) for f in folder.glob("*.safetensors")]
         homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
-        def dense(name: str, *spec: str | None) -> jax.Array:
+        def dense(name: str, *spec: str | None, dtype: str = dtype) -> jax.Array:
             value = homes[f"model.{name}.weight"].get_tensor(f"model.{name}.weight").astype(dtype)
             value = value.T if name.endswith("_proj") else value
             sharding = jax.NamedSharding(group.mesh, jax.P(*spec))
@@ -106,7 +106,8 @@ def load(
             )
 
         blocks = [layer(i) for i in range(layers or config.num_hidden_layers)]
-        return Model(config, dense("embed_tokens", None, heads), blocks, dense("norm"))
+        embedding = dense("embed_tokens", None, heads, dtype="float32")
+        return Model(config, embedding, blocks, dense("norm"))
 
 
 def rms_norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -126,10 +127,8 @@ def rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
 def empty_cache(model: Model, batch: int, length: int, spec: jax.P) -> list[Cache]:
     config, mesh = model.config, model.norm.sharding.mesh
     width = config.hidden_size // config.num_attention_heads
-    shape, sharding = (
-        (batch, length, config.num_key_value_heads, width),
-        jax.NamedSharding(mesh, spec),
-    )
+    shape = (batch, length, config.num_key_value_heads, width)
+    sharding = jax.NamedSharding(mesh, spec)
     zeros = functools.partial(jnp.zeros, shape, model.norm.dtype, device=sharding)
     return [(zeros(), zeros()) for _ in model.layers]
 
@@ -164,17 +163,16 @@ def run_block(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def embed(config: Config, spec: jax.P, embedding: jax.Array, ids: jax.Array) -> jax.Array:
-    return jax.lax.with_sharding_constraint(embedding[ids] * config.embedding_multiplier, spec)
+def embed(config: Config, spec: jax.P, norm: Any, embedding: Any, ids: Any) -> jax.Array:
+    x = (embedding[ids] * config.embedding_multiplier).astype(norm.dtype)
+    return jax.lax.with_sharding_constraint(x, spec)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def head(config: Config, spec: jax.P, last: int, norm: Any, embedding: Any, x: Any) -> jax.Array:
     x = rms_norm(config, x[:, -last:], norm)
-    logits = jnp.einsum("bth,vh->btv", x, embedding, preferred_element_type=jnp.float32)
-    return jax.lax.with_sharding_constraint(
-        jax.nn.log_softmax(logits / config.logits_scaling), spec
-    )
+    logits = jnp.einsum("bth,vh->btv", jnp.float32(x), embedding) / config.logits_scaling
+    return jax.lax.with_sharding_constraint(jax.nn.log_softmax(logits), spec)
 
 
 def forward(
@@ -184,7 +182,7 @@ def forward(
 
     Prefill and decode differ only in shape, and a group takes calls of any shape.
     """
-    x = embed(model.config, spec, model.embedding, ids)
+    x = embed(model.config, spec, model.norm, model.embedding, ids)
     for i, layer in enumerate(model.layers):
         x, caches[i] = run_block(model.config, spec, layer, x, caches[i], start)
     return head(model.config, spec, last, model.norm, model.embedding, x)
@@ -196,9 +194,8 @@ def generate(model: Model, group: ep.Group, prompt: list[int], most: int) -> Ite
     spec = jax.P(None, None, "expert") if by_heads else jax.P()
     caches, ids, start = empty_cache(model, 1, len(prompt) + most, spec), prompt, 0
     for _ in range(most):
-        token = int(
-            np.argmax(np.asarray(forward(model, np.array([ids]), caches, start, 1, jax.P())))
-        )
+        logs = forward(model, np.array([ids]), caches, start, 1, jax.P())
+        token = int(np.asarray(logs).argmax())
         group.check()
         if token == model.config.eos_token_id:
             return

@@ -17,7 +17,10 @@ from jax_uccl_ep._placement import varying_axes
 from jax_uccl_ep._primitive import vary
 
 # More sizes waste fewer rows, but each is one more product to compile.
-_TILE_SIZES = (16, 64, 128, 192, 256, 384, 512)
+_TILE_SIZES = (4, 16, 64, 128, 192, 256, 384, 512)
+_MOST_SIZES = 7  # So the smallest is only for the few rows of decoding.
+# Rows cost little beside a matrix of fewer elements than this, so a few sizes are enough.
+_SMALL_MATRIX, _FEW_SIZES = 2**14, (16, 128, 256)
 
 
 class _Cuts(NamedTuple):
@@ -36,9 +39,10 @@ def row_ranges(group_sizes: jax.Array, capacity: int) -> tuple[jax.Array, jax.Ar
     return jnp.concatenate([end[:1] * 0, end[:-1]]), end
 
 
-def _cut(group_sizes: jax.Array, capacity: int) -> tuple[list[int], _Cuts]:
-    full = min(capacity, _TILE_SIZES[-1])
-    sizes = [size for size in _TILE_SIZES if size < full] + [full]
+def _cut(group_sizes: jax.Array, capacity: int, elements: int) -> tuple[list[int], _Cuts]:
+    choices = _FEW_SIZES if elements < _SMALL_MATRIX else _TILE_SIZES
+    full = min(capacity, choices[-1])
+    sizes = [*(size for size in choices if size < full), full][-_MOST_SIZES:]
     start, end = row_ranges(group_sizes, capacity)
     full_tiles = jnp.maximum(end - start - 1, 0) // full
     last_start = start + full_tiles * full
@@ -59,13 +63,18 @@ class _Tile:
         return _slice(rows, self.first, self.size)
 
 
+def _is_widened(array: jax.Array) -> bool:
+    return _compat.WIDENS_BFLOAT16_TO_SLICE and array.dtype == jnp.bfloat16
+
+
 def _bits(array: jax.Array) -> jax.Array:
     """An array in a type that XLA can slice and update in place."""
-    widened = _compat.WIDENS_BFLOAT16_TO_SLICE and array.dtype == jnp.bfloat16
-    return lax.bitcast_convert_type(array, jnp.uint16) if widened else array
+    return lax.bitcast_convert_type(array, jnp.uint16) if _is_widened(array) else array
 
 
 def _slice(array: jax.Array, first: jax.Array, size: int) -> jax.Array:
+    if _is_widened(array):  # Or XLA moves the bitcast out of the loop, where it copies the array.
+        array, first = lax.optimization_barrier((array, first))
     return lax.bitcast_convert_type(
         lax.dynamic_slice_in_dim(_bits(array), first, size), array.dtype
     )
@@ -92,7 +101,7 @@ def rows_times_weights(
     out = _zeros((capacity, w.shape[2 - transposed]), rows.dtype, rows)
     if rows.size == 0 or w.size == 0:
         return out
-    sizes, cuts = _cut(group_sizes, capacity)
+    sizes, cuts = _cut(group_sizes, capacity, w.shape[1] * w.shape[2])
 
     def write_tiles(out: jax.Array, size: int, starts: jax.Array, counts: jax.Array) -> jax.Array:
         totals = jnp.cumsum(counts, dtype=jnp.int32)
@@ -122,7 +131,7 @@ def rows_times_rows(left: jax.Array, right: jax.Array, group_sizes: jax.Array) -
     capacity, shape = left.shape[0], (left.shape[1], right.shape[1])
     if left.size == 0 or right.size == 0 or group_sizes.size == 0:
         return _zeros((group_sizes.size, *shape), left.dtype, left)
-    sizes, cuts = _cut(group_sizes, capacity)
+    sizes, cuts = _cut(group_sizes, capacity, shape[0] * shape[1])
 
     def product(size: int, start: jax.Array, end: jax.Array) -> jax.Array:
         tile = _Tile(size, start, end, capacity)

@@ -15,9 +15,12 @@ def with_gradients(rows, w, sizes, cotangent):
     return out, *pullback(cotangent)
 
 
-def check(capacity, sizes, dtype, random):
-    rows, cotangent = (random.integers(-2, 3, (capacity, n)).astype(float) for n in (5, 3))
-    w = random.integers(-2, 3, (len(sizes), 5, 3)).astype(float)
+LARGE, SMALL = (160, 128), (5, 3)  # Small matrices get fewer sizes of tile.
+
+
+def check(capacity, sizes, dtype, random, shape=SMALL):
+    rows, cotangent = (random.integers(-2, 3, (capacity, n)).astype(float) for n in shape)
+    w = random.integers(-2, 3, (len(sizes), *shape)).astype(float)
     expected = [np.zeros_like(a) for a in (cotangent, rows, w)]
     for e, end in enumerate(np.cumsum(sizes)):
         mine = slice(end - sizes[e], end)
@@ -32,42 +35,35 @@ def check(capacity, sizes, dtype, random):
         assert_array_equal(actual.astype("float32"), exact.astype(actual.dtype).astype("float32"))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_every_size_of_tile(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("float32", SMALL), ("bfloat16", LARGE), ("float16", SMALL)]
+)
+def test_every_size_of_tile(dtype, shape):
     random = np.random.default_rng(0)
     edges = [
-        0,
-        1,
-        16,
-        17,
-        64,
-        65,
-        128,
-        129,
-        192,
-        193,
-        256,
-        257,
-        384,
-        385,
         511,
-        512,
-        513,
-        1024,
-        1025,
+        *(size + i for size in (0, 16, 64, 128, 192, 256, 384, 512, 1024) for i in (0, 1)),
     ]
     for edge in edges:
         sizes = [int(random.choice(edges)), edge, 0, int(random.choice(edges))]
-        check(3100, sizes, dtype, random)
-        check(3100, [3100 - sum(sizes[1:]), *sizes[1:]], dtype, random)  # Full to the last row.
+        check(3100, sizes, dtype, random, shape)
+        check(3100, [3100 - sum(sizes[1:]), *sizes[1:]], dtype, random, shape)  # To the last row.
 
 
-@pytest.mark.parametrize("capacity", [1, 16, 17, 100])
-def test_small_capacities(capacity):
+@pytest.mark.parametrize(
+    ("capacity", "shape"), [(1, SMALL), (16, SMALL), (17, LARGE), (100, SMALL)]
+)
+def test_small_capacities(capacity, shape):
     random = np.random.default_rng(capacity)
     for _ in range(20):
         sizes = random.multinomial(random.integers(capacity + 1), random.dirichlet([0.5] * 3))
-        check(capacity, list(sizes), "float32", random)
+        check(capacity, list(sizes), "float32", random, shape)
+
+
+def test_bfloat16_weights_are_not_copied():
+    rows, w = jnp.ones((8, 256), "bfloat16"), jnp.ones((64, 256, 256), "bfloat16")
+    compiled = jax.jit(ep.grouped_matmul).lower(rows, w, jnp.zeros(64, int)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 8
 
 
 def test_one_experts_nan_stays_with_it():
