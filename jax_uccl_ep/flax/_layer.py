@@ -30,8 +30,7 @@ from jax_uccl_ep._route import saturate
 from jax_uccl_ep._routing import Routing
 from jax_uccl_ep.flax._config import Config
 
-# By default a round has at least so many rows. Few tokens are the most skewed and cost little room.
-_LEAST_ROWS = 512
+_SPARE_ROWS = 512  # A small batch is the most skewed, so by default it gets room up to this.
 
 
 @jax.tree_util.register_dataclass
@@ -226,8 +225,10 @@ def _swiglu(matmul: Callable[..., jax.Array], x: Any, gate: Any, up: Any, down: 
 def _capacity(config: Config, slots: int) -> Capacity:
     if config.capacity is not None:
         return config.capacity
-    if not 0 < slots * DEFAULT_CAPACITY.factor < _LEAST_ROWS:
+    if not 0 < slots * DEFAULT_CAPACITY.factor < _SPARE_ROWS:
         return DEFAULT_CAPACITY
+    # A GPU pays for a loop, whose count the host must read. A CPU pays for each spare row.
     ranks, align = config.group.size, config.align
-    rows = min(ranks * slots, _LEAST_ROWS) + config.num_experts // ranks * (align - 1)
+    times = min(ranks, 2) if config.group.mesh.devices.flat[0].platform == "cpu" else ranks
+    rows = min(times * slots, _SPARE_ROWS) + config.num_experts // ranks * (align - 1)
     return -(-rows // align) * align

@@ -45,8 +45,8 @@ class MoE(nnx.Module):
       tensor_axis: Mesh axes that shard I, in storage and in compute.
       fsdp_axis: Mesh axes that shard H in storage. The weights are gathered for each call.
       grouped_matmul: `grouped_matmul(rows, w, group_sizes)` on one rank, like `lax.ragged_dot`.
-      capacity: The rows of a round, as for `ep.moe`. By default 1.25 times the mean, and at least
-        512 if a rank could need so many.
+      capacity: The rows of a round, as for `ep.moe`. By default 1.25 times the mean. A small batch
+        gets up to 512: twice the mean on CPUs, and elsewhere the worst case.
       align: As for `ep.dispatch`.
       mode: As for `ep.dispatch`.
       wire_dtype: As for `ep.dispatch`. The router and shared experts see unquantised tokens.
