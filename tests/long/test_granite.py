@@ -1,4 +1,4 @@
-"""examples/granite.py on the real model. It downloads 2.7 GB, so it runs only if it is named.
+"""examples/granite.py on the real model. It downloads 2.7 GB.
 
 granite_reference.npz has 256 `token_ids`, and the `next_token_logprob` that `transformers` gave
 them in float32.
