@@ -1,19 +1,15 @@
-"""Measures two hosts that are network namespaces, joined by a link that `tc` throttles.
-
-It needs root, `ip`, `tc` and `unshare`. Each host is one process with several CPU devices.
-"""
+"""Measures dispatch and combine between two hosts on a throttled link. It needs root."""
 
 import argparse
-import contextlib
-import os
-import socket
-import subprocess
 import sys
-from collections.abc import Iterator
 
-ADDRESSES = ("198.51.100.1", "198.51.100.2")
+import jax
+import two_hosts
+
+import jax_uccl_ep as ep
+from jax_uccl_ep._bench import link, workloads
+
 SUITES = ("throughput", "overlap", "crossing")
-MINUTES = 30
 
 
 def parse() -> argparse.Namespace:
@@ -31,45 +27,9 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-@contextlib.contextmanager
-def two_hosts(megabits: int) -> Iterator[list[str]]:
-    names = [f"uccl-ep-bench-{os.getpid()}-{i}" for i in range(2)]
-
-    def run(command: str, check: bool = True) -> None:
-        subprocess.run(command.split(), check=check, timeout=30)
-
-    try:
-        for name in names:
-            run(f"ip netns add {name}")
-        run(f"ip link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            run(f"ip -n {name} address add {address}/24 dev cable")
-            run(f"ip -n {name} link set lo up")
-            run(f"ip -n {name} link set cable mtu 9000 up")
-            # The queue drops nothing. The burst is small, or a short call would never be throttled.
-            throttle = f"tbf rate {megabits}mbit burst 32kb limit 64mb"
-            run(f"tc -n {name} qdisc add dev cable root {throttle}")
-        yield names
-    finally:
-        for name in names:
-            run(f"ip netns delete {name}", check=False)
-
-
 def measure(arguments: argparse.Namespace) -> None:
-    import jax
-
-    import jax_uccl_ep as ep
-    from jax_uccl_ep._bench import link, workloads
-
-    # Gloo, for the baselines, goes by the name. The namespace check keeps the real one safe.
-    if os.readlink("/proc/self/ns/uts") == os.readlink(f"/proc/{os.getppid()}/ns/uts"):
-        sys.exit("--host is for this tool's own processes")
-    socket.sethostname(ADDRESSES[arguments.host])
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", arguments.ranks_per_host)
-    jax.distributed.initialize(
-        f"{ADDRESSES[0]}:7000", 2, arguments.host, cluster_detection_method="deactivate"
-    )
+    two_hosts.join(arguments.host, arguments.ranks_per_host)
+    two_hosts.throttle(arguments.megabits)
     mesh = jax.make_mesh((jax.device_count(),), (workloads.AXIS,))
     group = ep.Group(mesh, workloads.AXIS, transport="tcp", ranks_per_host=arguments.ranks_per_host)
     repeats, rate = arguments.repeats, arguments.megabits * 1e6 / 8
@@ -91,18 +51,10 @@ def measure(arguments: argparse.Namespace) -> None:
 
 def main() -> int:
     arguments = parse()
-    if arguments.host is not None:
-        measure(arguments)
-        return 0
-    # The namespaces reach no proxy server.
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    with two_hosts(arguments.megabits) as names, contextlib.ExitStack() as stack:
-        processes = []
-        for i, name in enumerate(names):
-            command = ["ip", "netns", "exec", name, "unshare", "--uts", sys.executable, *sys.argv]
-            processes.append(subprocess.Popen([*command, "--host", str(i)], env=environment))
-            stack.callback(processes[-1].kill)
-        return next((s for process in processes if (s := process.wait(60 * MINUTES))), 0)
+    if arguments.host is None:
+        return two_hosts.start()
+    measure(arguments)
+    return 0
 
 
 if __name__ == "__main__":

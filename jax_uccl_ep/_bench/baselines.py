@@ -3,6 +3,7 @@
 Each is a (dispatch, combine) pair for use inside `shard_map`. Both give expert-sorted rows at a
 fixed capacity and move bfloat16 as raw bits, which XLA:CPU would otherwise widen. They assume that
 the routing fits: they neither pad with zeros nor report overflow, so check them before timing them.
+If `counted`, the dispatch also gives the group sizes.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Pair = tuple[Callable[..., Any], Callable[..., Any]]
@@ -68,10 +70,16 @@ def _gather(x: Array, axis: str) -> Array:
     )
 
 
-def all_to_all(axis: str, num_experts: int, capacity: int) -> Pair:
+def _group_sizes(ids: Array, axis: str, num_experts: int) -> Array:
+    count = num_experts // lax.axis_size(axis)
+    mine = count * lax.axis_index(axis) + jnp.arange(count)
+    return (ids.reshape(1, -1) == mine[:, None]).sum(1)
+
+
+def all_to_all(axis: str, num_experts: int, capacity: int, counted: bool = False) -> Pair:
     """Sort by expert, exchange padded blocks, sort again."""
 
-    def dispatch(x: Array, ids: Array, weights: Array) -> tuple[Array, Any]:
+    def dispatch(x: Array, ids: Array, weights: Array) -> tuple[Any, ...]:
         ranks = lax.axis_size(axis)
         block = capacity // ranks
         order = jnp.argsort(ids.ravel())
@@ -80,11 +88,11 @@ def all_to_all(axis: str, num_experts: int, capacity: int) -> Pair:
         count = jnp.bincount(rank, length=ranks)
         slot = rank * block + jnp.arange(ids.size) - (jnp.cumsum(count) - count)[rank]
         token = jnp.zeros(ranks * block, jnp.int32).at[slot].set(order // ids.shape[1])
-        arrived = jnp.argsort(
-            _exchange(jnp.full(ranks * block, num_experts).at[slot].set(expert), axis)
-        )
+        experts = _exchange(jnp.full(ranks * block, num_experts).at[slot].set(expert), axis)
+        arrived = jnp.argsort(experts)
         rows = _take(_exchange(_take(x, token), axis), arrived)
-        return rows, (_inverse(arrived), slot[_inverse(order)].reshape(ids.shape), weights)
+        state = (_inverse(arrived), slot[_inverse(order)].reshape(ids.shape), weights)
+        return (rows, state, _group_sizes(experts, axis, num_experts)) if counted else (rows, state)
 
     def combine(rows: Array, state: Any) -> Array:
         unsort, slot, weights = state
@@ -93,17 +101,25 @@ def all_to_all(axis: str, num_experts: int, capacity: int) -> Pair:
     return dispatch, combine
 
 
-def all_gather(axis: str, num_experts: int, capacity: int) -> Pair:
+def all_gather(axis: str, num_experts: int, capacity: int, counted: bool = False) -> Pair:
     """Gather all tokens everywhere, pick the local ones, return partial sums. Best at few ranks."""
 
-    def dispatch(x: Array, ids: Array, weights: Array) -> tuple[Array, Any]:
+    def dispatch(x: Array, ids: Array, weights: Array) -> tuple[Any, ...]:
         x, ids, weights = (_gather(a, axis) for a in (x, ids, weights))
         mine = ids // (num_experts // lax.axis_size(axis)) == lax.axis_index(axis)
         order = jnp.argsort(jnp.where(mine, ids, num_experts).ravel())
         row = jnp.where(mine, _inverse(order).reshape(ids.shape), 0)
-        return _take(x, order[:capacity] // ids.shape[1]), (row, weights * mine)
+        rows, state = _take(x, order[:capacity] // ids.shape[1]), (row, weights * mine)
+        return (rows, state, _group_sizes(ids, axis, num_experts)) if counted else (rows, state)
 
     def combine(rows: Array, state: Any) -> Array:
         return _sum_scatter(_weighted_sum(rows, *state), axis)
 
     return dispatch, combine
+
+
+def least_capacity(make: Callable[..., Pair], ids: np.ndarray, ranks: int, experts: int) -> int:
+    """The smallest that fits `ids`, which lead with the ranks' tokens in order."""
+    owners = ids.reshape(ranks, -1) // (experts // ranks)
+    slots = np.array([np.bincount(row, minlength=ranks) for row in owners])
+    return int(ranks * slots.max() if make is all_to_all else slots.sum(0).max())

@@ -23,15 +23,12 @@ _WIDTH = 128  # Of the matrices that stand for compute.
 def workload(group: ep.Group, tokens: int, hidden: int) -> Workload:
     """On the real routing, at the smallest capacity that fits."""
     work = workloads.make(group.mesh, "real", tokens, hidden, 0, 0, "bfloat16")
-    return dataclasses.replace(work, capacity=int(_slots(group, work).sum(0).max()))
+    return dataclasses.replace(work, capacity=_least_capacity(baselines.all_gather, group, work))
 
 
-def _slots(group: ep.Group, work: Workload) -> np.ndarray:
-    """`[R, R]`: how many each rank has at each."""
-    owners = workloads.real_ids(group.size * work.tokens) // (work.experts // group.size)
-    return np.array(
-        [np.bincount(row, minlength=group.size) for row in owners.reshape(group.size, -1)]
-    )
+def _least_capacity(make: Any, group: ep.Group, work: Workload) -> int:
+    ids = workloads.real_ids(group.size * work.tokens)
+    return baselines.least_capacity(make, ids, group.size, work.experts)
 
 
 def _options(group: ep.Group, work: Workload, mode: str) -> dict[str, Any]:
@@ -54,8 +51,8 @@ def _least_sent(group: ep.Group, run: Callable[[], Any]) -> float:
 def throughput(group: ep.Group, work: Workload, bytes_per_second: float, repeats: int) -> Table:
     sharded = jax.shard_map(mesh=group.mesh, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS))
     pairs: dict[str, Any] = {mode: _ours(group, work, mode) for mode in MODES}
-    blocks = group.size * int(_slots(group, work).max())  # One baseline sends equal blocks.
-    for make, capacity in ((baselines.all_gather, work.capacity), (baselines.all_to_all, blocks)):
+    for make in (baselines.all_gather, baselines.all_to_all):
+        capacity = _least_capacity(make, group, work)
         pairs[make.__name__] = tuple(map(sharded, make(AXIS, work.experts, capacity)))
     runs = {name: exchange.checked_round_trip(name, pair, work) for name, pair in pairs.items()}
     times = interleaved(runs, repeats)

@@ -14,7 +14,7 @@ from jax_uccl_ep._bench import workloads
 from jax_uccl_ep._bench.timing import Table, interleaved
 
 _EXPERTS, _ROWS, _INNER, _OUTER = workloads.REAL_EXPERTS, 8192, 1024, 512
-_RAGGED_REPEATS = 1  # It takes seconds.
+_RAGGED_REPEATS = 1  # It takes seconds, so it has a run of its own beside ours.
 
 
 def _dense(rows: jax.Array, w: jax.Array, _: jax.Array) -> jax.Array:
@@ -23,6 +23,14 @@ def _dense(rows: jax.Array, w: jax.Array, _: jax.Array) -> jax.Array:
 
 def _backward(product: Callable[..., Any], rows: Any, w: Any, sizes: Any, cotangent: Any) -> Any:
     return jax.vjp(lambda rows, w: product(rows, w, sizes), rows, w)[1](cotangent)
+
+
+def _passes(operands: Any, cotangent: Any, name: str, product: Any) -> dict[tuple[str, str], Any]:
+    backward = jax.jit(functools.partial(_backward, product))
+    return {
+        (name, "forward_ms"): functools.partial(jax.jit(product), *operands),
+        (name, "backward_ms"): functools.partial(backward, *operands, cotangent),
+    }
 
 
 def compare(repeats: int) -> Iterator[Table]:
@@ -38,22 +46,20 @@ def compare(repeats: int) -> Iterator[Table]:
         )
         for groups, sizes in all_sizes.items():
             operands = (rows, w, jnp.asarray(sizes, jnp.int32))
-            runs: dict[tuple[str, str], Any] = {}
-            for name, product in {"grouped_matmul": ep.grouped_matmul, "dense": _dense}.items():
-                runs[name, "forward_ms"] = functools.partial(jax.jit(product), *operands)
-                backward = jax.jit(functools.partial(_backward, product))
-                runs[name, "backward_ms"] = functools.partial(backward, *operands, cotangent)
-            times = interleaved(runs, repeats, collective=False)
-            ragged = {
-                ("ragged_dot", "forward_ms"): functools.partial(jax.jit(lax.ragged_dot), *operands)
-            }
-            times |= interleaved(ragged, _RAGGED_REPEATS, collective=False)
+            passes = functools.partial(_passes, operands, cotangent)
+            ours = passes("grouped_matmul", ep.grouped_matmul)
+            near = interleaved(ours | passes("dense", _dense), repeats, collective=False)
+            ragged = ours | passes("ragged_dot", lax.ragged_dot)
+            far = interleaved(ragged, _RAGGED_REPEATS, collective=False)
             table: dict[str, dict[str, float]] = {}
-            for (name, column), time in times.items():
+            for (name, column), time in (far | near).items():
                 table.setdefault(name, {})[column] = time
+            columns = list(table["dense"])
             table["over dense (x)"] = {
-                column: time / table["dense"][column]
-                for column, time in table["grouped_matmul"].items()
+                c: near["grouped_matmul", c] / near["dense", c] for c in columns
+            }
+            table["speed-up on ragged_dot (x)"] = {
+                c: far["ragged_dot", c] / far["grouped_matmul", c] for c in columns
             }
             shape = f"{_EXPERTS} x {_INNER} x {_OUTER}"
             yield Table(

@@ -12,14 +12,14 @@ from typing import Any
 import jax
 
 import jax_uccl_ep
-from jax_uccl_ep._bench import exchange, matmul, runtime, timing, workloads
+from jax_uccl_ep._bench import exchange, matmul, moe, runtime, timing, workloads
 from jax_uccl_ep._cli import launch
 from jax_uccl_ep._cli.arguments import positive_int
 from jax_uccl_ep._extension import native
 from jax_uccl_ep._settings import TRANSPORTS
 
 _JSON_VERSION = 1
-_SUITES = ("exchange", "fifo", "idle", "matmul", "posting", "scaling")
+_SUITES = ("exchange", "fifo", "idle", "matmul", "moe", "posting", "scaling")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--ranks", 2, "the size of the group")
     option("--tokens", [128, 1024], "tokens per rank", nargs="+")
     option("--hidden", 7168, "the width of a token")
+    option("--intermediate", 128, "the width inside an expert, for the moe suite")
     option("--top-k", 8, "experts per token, for uniform routing")
     option("--experts", 256, "experts in all, for uniform routing")
     option("--dtype", "bfloat16", "of the tokens", choices=["bfloat16", "float16", "float32"])
@@ -135,6 +136,10 @@ def _tables(arguments: argparse.Namespace) -> Iterator[timing.Table]:
             yield exchange.scaling(
                 group, [workloads.make(mesh, "uniform", t, *options) for t in sizes], repeats
             )
+        if "moe" in arguments.suite:
+            for tokens in arguments.tokens:
+                work = workloads.make(mesh, "uniform", tokens, *options)
+                yield moe.compare(group, work, arguments.intermediate, repeats)
         if "idle" in arguments.suite:
             yield runtime.idle(group)
     if jax.process_index() == 0:
