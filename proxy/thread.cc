@@ -11,6 +11,10 @@ namespace uccl_ep {
 
 void set_up_thread(const char* name, std::span<const int> cores) {
   pthread_setname_np(pthread_self(), name);
+  run_on_cores(cores);
+}
+
+void run_on_cores(std::span<const int> cores) {
   cpu_set_t mask;
   CPU_ZERO(&mask);
   for (int core : cores) CPU_SET(core, &mask);

@@ -10,6 +10,9 @@ namespace uccl_ep {
 // may run wherever the process may, whatever the thread that started it was kept to.
 void set_up_thread(const char* name, std::span<const int> cores = {});
 
+// The same, with no name.
+void run_on_cores(std::span<const int> cores);
+
 // Waits for the threads of some ranks, and throws all their errors as one. One rank's failure makes
 // others fail, and any of them may be the one that knows the cause.
 void join_all(std::span<std::future<void>> threads);

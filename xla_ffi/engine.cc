@@ -102,7 +102,11 @@ void Engine::end(Ending ending) {
 void Engine::run() {
   Idler idler(doorbell_);
   while (!is_ending_.load(std::memory_order_relaxed)) {
-    if (options_.sequenced && !idler.should_sleep(step())) continue;
+    if (options_.sequenced) {
+      // Between calls it sleeps at once: a core that looks busy gets none of XLA's threads.
+      const bool progress = step();
+      if (!idler.should_sleep(progress, !calls_.empty())) continue;
+    }
     watch_peers();
     watch_deadline();
     sleep();
