@@ -156,7 +156,7 @@ def block(
 # All layers share this one program. A scan would copy each layer's weights out of a stack.
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
 def run_block(
-    config: Config, spec: jax.P, layer: Layer, x: jax.Array, cache: Any, start: int
+    config: Config, spec: jax.P, layer: Layer, x: jax.Array, cache: Any, start: jax.Array
 ) -> Any:
     x, cache, _ = block(config, layer, x, cache, start)
     return jax.lax.with_sharding_constraint(x, spec), cache
@@ -183,8 +183,10 @@ def forward(
     Prefill and decode differ only in shape, and a group takes calls of any shape.
     """
     x = embed(model.config, spec, model.norm, model.embedding, ids)
+    # Sent to the devices once, and not by each layer.
+    position = jnp.full((), start, device=model.norm.sharding.update(spec=jax.P()))
     for i, layer in enumerate(model.layers):
-        x, caches[i] = run_block(model.config, spec, layer, x, caches[i], start)
+        x, caches[i] = run_block(model.config, spec, layer, x, caches[i], position)
     return head(model.config, spec, last, model.norm, model.embedding, x)
 
 

@@ -218,7 +218,7 @@ def parse() -> argparse.Namespace:
     add("--suite", nargs="+", choices=SUITES, default=list(SUITES[:3]), help="what to measure")
     add("--model", default=granite.MODEL, help="a hub name or a folder")
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of the whole model")
-    add("--ranks", type=int, default=2, help="on one host")
+    add("--ranks", type=int, default=2, help="on one host, unless the launcher runs this")
     add("--ranks-per-host", type=int, default=4, help="in the link suite")
     add("--tokens", type=int, default=256, help="for each rank, in prefill and training")
     add("--decode-batch", type=int, nargs="+", default=[1, 16], help="sequences for each rank")
@@ -248,7 +248,8 @@ def main() -> int:
         measure(across_the_link, folder, args, transport="tcp", ranks_per_host=args.ranks_per_host)
         return 0
     if args.suite != ["link"]:
-        jax.config.update("jax_num_cpu_devices", args.ranks)
+        if not jax.distributed.is_initialized():
+            jax.config.update("jax_num_cpu_devices", args.ranks)
         measure(on_one_host, folder, args)
     return two_hosts.start("--model", str(folder)) if "link" in args.suite else 0
 

@@ -35,7 +35,7 @@ def compare(group: ep.Group, work: Workload, intermediate: int, repeats: int) ->
     hidden, runs = work.x.shape[1], {}
     with jax.set_mesh(group.mesh):
         params = [
-            jnp.full((work.experts, *shape), 1 / shape[0], work.x.dtype, device=jax.P(AXIS))
+            jnp.full((work.experts, *shape), 1 / shape[0], work.x.dtype, device=work.x.sharding)
             for shape in ((hidden, intermediate),) * 2 + ((intermediate, hidden),)
         ]
         for name, layer in {"moe": moe, "by hand": by_hand}.items():
