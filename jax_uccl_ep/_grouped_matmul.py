@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jax_uccl_ep import _checks, _gpu_matmul, _tiled_matmul
+from jax_uccl_ep import _checks, _cpu_matmul, _gpu_matmul, _tiled_matmul
 from jax_uccl_ep._devices import VENDORS
 from jax_uccl_ep._fp8 import Fp8Rows
 from jax_uccl_ep._placement import Axes, Placement, Spec, place_routing, require_rows, sharding_of
@@ -28,7 +28,8 @@ def grouped_matmul(
 
     The work is proportional to the rows in use, and the sums are in float32 or wider. An expert
     with no rows gets a zero gradient. On a GPU it runs tokamax's Triton kernels, if `tokamax` and
-    `jax-triton` are installed and take the case. Otherwise it is a loop of dense products.
+    `jax-triton` are installed and take the case, and on a CPU a kernel of its own if the experts
+    have few rows. Otherwise it is a loop of dense products.
 
     Args:
       tokens: `[C, H]` rows, or `[S, C, H]` on global arrays. `Fp8Rows` are dequantised.
@@ -134,6 +135,7 @@ matmul_p = _define(
     _tiled_matmul.rows_times_weights,
     _gpu_matmul.rows_times_weights,
 )
+mlir.register_lowering(matmul_p, _cpu_matmul.lower_rows_times_weights, platform="cpu")
 outer_p = _define(
     "grouped_outer", _outer_types, _tiled_matmul.rows_times_rows, _gpu_matmul.rows_times_rows
 )

@@ -60,10 +60,22 @@ def test_small_capacities(capacity, shape):
         check(capacity, list(sizes), "float32", random, shape)
 
 
-def test_bfloat16_weights_are_not_copied():
-    rows, w = jnp.ones((8, 256), "bfloat16"), jnp.ones((64, 256, 256), "bfloat16")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_few_rows_shared_among_threads(dtype):
+    check(190, [0, 97, 1, 49], dtype, np.random.default_rng(0), (1030, 1100))
+
+
+def test_an_export_needs_no_kernel_of_ours():
+    arguments = np.ones((2, 3), "float32"), np.ones((1, 3, 1), "float32"), np.array([1])
+    exported = jax.export.export(jax.jit(ep.grouped_matmul))(*arguments)
+    assert_array_equal(exported.call(*arguments), [[3], [0]])
+
+
+@pytest.mark.parametrize("capacity", [8, 4000])
+def test_bfloat16_weights_are_not_copied(capacity):
+    rows, w = jnp.ones((capacity, 256), "bfloat16"), jnp.ones((64, 256, 256), "bfloat16")
     compiled = jax.jit(ep.grouped_matmul).lower(rows, w, jnp.zeros(64, int)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 8
+    assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 8 + 2 * rows.nbytes
 
 
 def test_one_experts_nan_stays_with_it():

@@ -45,7 +45,7 @@ find_python_package(nanobind NANOBIND_FOLDER)
 find_package(nanobind CONFIG REQUIRED PATHS ${NANOBIND_FOLDER}/cmake NO_DEFAULT_PATH)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-  handlers.cc loopback.cc module.cc parse.cc probes.cc)
+  grouped_matmul.cc handlers.cc loopback.cc module.cc parse.cc probes.cc)
 target_include_directories(_native SYSTEM PRIVATE ${JAXLIB_FOLDER}/include)
 target_link_libraries(_native PRIVATE uccl_ep_runtime)
 install(TARGETS _native LIBRARY DESTINATION jax_uccl_ep)

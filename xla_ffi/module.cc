@@ -13,6 +13,7 @@
 #include "xla_ffi/cpu/processor.h"
 #include "xla_ffi/gpu/simt/device.h"
 #include "xla_ffi/group.h"
+#include "xla_ffi/grouped_matmul.h"
 #include "xla_ffi/handlers.h"
 #include "xla_ffi/loopback.h"
 #include "xla_ffi/probes.h"
@@ -24,7 +25,7 @@ namespace uccl_ep {
 namespace {
 
 // Raised with every change to these bindings or to the handlers' signatures.
-constexpr int kAbiVersion = 5;
+constexpr int kAbiVersion = 6;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -251,6 +252,7 @@ NB_MODULE(_native, module) {
       capsules[name.c_str()] = nb::capsule(handler);
     return capsules;
   });
+  module.def("grouped_matmul_handler", [] { return nb::capsule(grouped_matmul_handler()); });
   bind_devices(module);
   bind_rdma(module);
   bind_layout(module);

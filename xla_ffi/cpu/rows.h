@@ -17,10 +17,26 @@ struct Term {
   const std::byte* weight;  // In the type of the arithmetic. Null means one.
 };
 
+// [count, depth] rows times a [depth, columns] matrix. Sums start from +0.
+struct Product {
+  static constexpr size_t kBand = 16;  // The rows of the matrix that are taken at once.
+
+  std::byte* out;
+  const std::byte* rows;
+  const std::byte* matrix;
+  size_t count, depth, columns;
+  std::byte* scratch = nullptr;  // On a cache line's boundary.
+
+  static constexpr size_t scratch_bytes(size_t count, size_t columns, Element element) {
+    return count * ((columns + 31) / 32 * 32) * scalar_bytes(element);
+  }
+};
+
 struct RowKernels {
   struct Arithmetic {
     void (*sum)(std::byte* out, const Term* terms, size_t count, size_t bytes, Store store);
     void (*dot)(std::byte* out, const std::byte* a, const std::byte* b, size_t bytes);
+    void (*multiply)(const Product& product);
 
     // To and from an FP8 wire. Null for float64.
     void (*quantise)(std::byte* out, const std::byte* in, Fp8Row row, Wire wire);

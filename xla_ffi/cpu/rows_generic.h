@@ -6,6 +6,7 @@
 #pragma once
 
 #include "xla_ffi/cpu/fp8.h"
+#include "xla_ffi/cpu/product.h"
 
 namespace uccl_ep::cpu {
 namespace {
@@ -123,6 +124,7 @@ void zero(std::byte* out, size_t bytes, Store store) {
 
 template <typename Isa, typename Format>
 constexpr RowKernels::Arithmetic kArithmetic{sum<Isa, Format>, dot<Isa, Format>,
+                                             Multiplier<Isa, Format>::multiply,
                                              quantise<Isa, Format>, dequantise<Isa, Format>};
 
 template <typename Isa>
@@ -134,7 +136,8 @@ constexpr RowKernels make_row_kernels(const char* name) {
           {kArithmetic<Isa, Float16<Isa>>,
            kArithmetic<Isa, BFloat16<Isa>>,
            kArithmetic<Isa, Native<Isa, float>>,
-           {sum<Isa, Native<Isa, double>>, dot<Isa, Native<Isa, double>>}}};
+           {sum<Isa, Native<Isa, double>>, dot<Isa, Native<Isa, double>>,
+            Multiplier<Isa, Native<Isa, double>>::multiply}}};
 }
 
 }  // namespace

@@ -137,6 +137,36 @@ TYPED_TEST(RowsTest, SumsInOrderAtEveryWidth) {
   }
 }
 
+TYPED_TEST(RowsTest, MultipliesInOrderAtEveryShape) {
+  using Row = typename TestFixture::Row;
+  size_t count = 0;
+  for (size_t columns : {1, 7, 16, 33, 64, 127, 257}) {
+    for (size_t depth : {1, 16, 35}) {
+      count = count % 13 + 1;
+      const Row rows = this->random_row(count * depth), matrix = this->random_row(depth * columns);
+      Row expected(count * columns);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        typename TypeParam::Wide total = 0;
+        for (size_t h = 0; h < depth; ++h) {
+          total = std::fma(TypeParam::widen(rows[i / columns * depth + h]),
+                           TypeParam::widen(matrix[h * columns + i % columns]), total);
+        }
+        expected[i] = TypeParam::narrow(total);
+      }
+      for (const RowKernels* kernels : variants()) {
+        Row out(expected.size());
+        const size_t bytes = Product::scratch_bytes(count, columns, TypeParam::kElement);
+        auto* scratch = static_cast<std::byte*>(std::aligned_alloc(kLine, bytes));
+        kernels->arithmetic[static_cast<int>(TypeParam::kElement)].multiply(
+            {reinterpret_cast<std::byte*>(out.data()), bytes_of(rows.data()),
+             bytes_of(matrix.data()), count, depth, columns, scratch});
+        std::free(scratch);
+        ASSERT_EQ(out, expected) << kernels->name << ", " << depth << " x " << columns;
+      }
+    }
+  }
+}
+
 TYPED_TEST(RowsTest, RoundsEveryKindOfValue) {
   // All 16-bit patterns, or their like in a wider type: zeros, subnormals, infinities and NaNs.
   typename TestFixture::Row row(1 << 16);

@@ -1,0 +1,38 @@
+"""Grouped matrix products on CPUs: our own kernel for a few rows to an expert, else the tiled loop.
+
+The loop copies each matrix before it multiplies, which is most of the time that decoding takes.
+"""
+
+import functools
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_uccl_ep import _tiled_matmul
+from jax_uccl_ep._extension import native
+
+_TARGET = "jax_uccl_ep.grouped_matmul"
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_FEW_ROWS = 48  # Of capacity, for each expert. With more in use, XLA's dot is the faster.
+
+jax.ffi.register_ffi_target(_TARGET, native.grouped_matmul_handler(), platform="cpu")
+
+
+def lower_rows_times_weights(context: Any, *operands: Any, transposed: bool) -> Any:
+    rows, w, _ = context.avals_in
+    ours = (
+        not transposed
+        and not context.module_context.lowering_parameters.for_export  # It may run without us.
+        and rows.dtype.name in _DTYPES
+        and 0 not in (rows.size, w.size)
+        and rows.shape[0] <= _FEW_ROWS * w.shape[0]
+    )
+    loop = functools.partial(_tiled_matmul.rows_times_weights, transposed=transposed)
+    return mlir.lower_fun(_few_rows if ours else loop, multiple_results=False)(context, *operands)
+
+
+def _few_rows(rows: jax.Array, w: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    _, ends = _tiled_matmul.row_ranges(group_sizes, rows.shape[0])
+    result = jax.ShapeDtypeStruct((rows.shape[0], w.shape[2]), rows.dtype)
+    return jax.ffi.ffi_call(_TARGET, result)(rows, w, ends)
