@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from support import SCRIPTS, launch, make_mesh, require
 
@@ -97,7 +97,7 @@ def test_outputs_and_gradients_match(transformers, open_group, tmp_path, family)
         y, _ = layer(x)
         return (y * COTANGENT).sum(), y
 
-    layer = load_moe(tmp_path, 1, group=open_group(), grouped_matmul=lax.ragged_dot)
+    layer = load_moe(tmp_path, 1, group=open_group())
     (grads, dx), y = nnx.jit(nnx.grad(loss, argnums=(0, 1), has_aux=True))(layer, X)
     close = functools.partial(assert_allclose, rtol=1e-4, atol=1e-4)
     jax.tree.map(close, ((arrays(grads), dx), y), expected)
@@ -175,6 +175,18 @@ def test_fp8_block_scales(layer, folder, open_group):
     assert not np.allclose(again, -1000 * expected, rtol=1e-3)
 
 
+def test_scales_in_bytes_are_exponents(layer, folder):
+    fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [12, 8]}}
+    codes, scales = np.ones((12, 16), jnp.float8_e4m3fn), np.uint8([[126, 130]])
+    edit(folder, fp8, {UP_3: codes, f"{UP_3}_scale_inv": scales})
+    for _ in range(2):
+        loaded = load_moe(folder, 1, group=layer.group)
+        assert arrays(loaded)["w_up"][3, :, 0].tolist() == [0.5] * 8 + [8] * 8
+        save_moe(loaded, folder, 1)
+    with safe_open(folder / "model.safetensors", "numpy") as file:
+        assert file.get_tensor(f"{UP_3}_scale_inv").dtype == np.uint8
+
+
 def test_each_process_needs_only_its_own_experts_and_all_can_save(layer, folder, tmp_path):
     (shard,) = folder.glob("*.safetensors")
     tensors = load_file(shard)
@@ -204,6 +216,12 @@ def test_each_process_needs_only_its_own_experts_and_all_can_save(layer, folder,
         ({}, {UP_3: np.ones((16, 12))}, rf"{UP_3} must have shape \[12, 16\], got \[16, 12\]"),
         ({}, {UP_3: np.ones((12, 16), "int8")}, f"{UP_3} is int8"),
         ({}, {UP_3: np.ones((12, 16), jnp.float8_e4m3fn)}, "with a quantization_config"),
+        ({}, {UP_3: np.ones((12, 16), "float32")}, f"{UP_3} is float32, so choose one with dtype"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [12, 16]}},
+            {UP_3: np.ones((12, 16), jnp.float8_e4m3fn), f"{UP_3}_scale_inv": np.int32([[1]])},
+            "_scale_inv is int32, but must be a float",
+        ),
         ({}, {"model.layers.1.mlp.gate_proj.weight": np.ones(1)}, "layer 1 is dense"),
     ],
 )
@@ -220,6 +238,8 @@ def test_bad_files_are_named(layer, folder):
     with pytest.raises(FileNotFoundError, match="absent' is not a checkpoint's folder"):
         load(folder / "absent", 1)
     config, (shard,) = folder / "config.json", folder.glob("*.safetensors")
+    with pytest.raises(FileNotFoundError, match="is a file: give the folder"):
+        load(shard, 1)
     config.write_text(config.read_text(), encoding="utf-16")  # As Windows may save it.
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(ValueError, match=f"{shard} is damaged, cut short"):
@@ -230,6 +250,22 @@ def test_bad_files_are_named(layer, folder):
     config.write_text("{")
     with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
         load(folder, 1)
+
+
+def test_a_layer_past_the_last_is_refused_unless_it_is_there(layer, folder):
+    edit(folder, {"num_hidden_layers": 1})
+    assert_same(arrays(load_moe(folder, 1, group=layer.group)), arrays(layer))
+    with pytest.raises(ValueError, match="has 1 layers, so there is no layer 2"):
+        load_moe(folder, 2, group=layer.group)
+    with pytest.raises(ValueError, match="has 1 layers, so there is no layer 2"):
+        save_moe(layer, folder, 2)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "consolidated.safetensors"])
+def test_a_save_does_not_hide_other_weights(layer, tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=f"has {name}, but neither"):
+        save_moe(layer, tmp_path, 1, architecture="olmoe")
 
 
 def test_a_refused_or_failed_save_changes_nothing(layer, folder, tmp_path, monkeypatch):
@@ -243,6 +279,11 @@ def test_a_refused_or_failed_save_changes_nothing(layer, folder, tmp_path, monke
         save_moe(layer, tmp_path / "new", 1)
     with pytest.raises(ValueError, match="in the hub's cache"):
         save_moe(layer, tmp_path / "models--a--b" / "snapshots" / "c", 1)
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        save_moe(layer, folder / "config.json", 1)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="looks like a name on the hub"):
+        save_moe(layer, "owner/model", 1, architecture="olmoe")
 
     def full(_):
         raise OSError("No space left on device")

@@ -37,7 +37,8 @@ def load_moe(
       path_or_name: A folder with config.json, or else an "owner/name" on the Hugging Face hub.
       layer: The index of the decoder layer.
       group: The ranks that will hold the experts.
-      dtype: Of the parameters. By default as stored, or bfloat16 for FP8. A bias is float32.
+      dtype: Of the parameters. By default as stored, or bfloat16 for FP8. A bias is float32. The
+        experts compute in the input's type.
       revision: A branch, tag or commit on the hub.
       **options: More arguments for `MoE`, such as `tensor_axis`, `capacity` or `wire_dtype`.
 
@@ -75,19 +76,25 @@ def _open(store: Store, layer: int) -> tuple[_families.Family, dict[str, Any], T
 def _load(
     tensors: Tensors, places: list[Any], variable: Parameter, mesh: jax.sharding.Mesh, dtype: Any
 ) -> jax.Array:
+    def spans(index: Any) -> tuple[range, ...]:
+        return tuple(range(n)[cut] for n, cut in zip(variable.shape, index, strict=True))
+
+    def chosen(spans: tuple[range, ...]) -> list[Any]:
+        return [places[expert] for expert in spans[0]] if len(spans) == 3 else places
+
     @functools.cache  # Replicas share one read.
-    def read(*spans: range) -> np.ndarray:
-        experts, index = (spans[0], spans[1:]) if len(spans) == 3 else (range(1), spans)
-        kind = tensors.dtype(places[experts[0]]) if dtype is None else dtype
-        part = np.empty((len(experts), *map(len, index)), kind)
-        for i, expert in enumerate(experts):
-            part[i] = tensors.read(places[expert], index)
+    def read(spans: tuple[range, ...]) -> np.ndarray:
+        index, here = spans[-2:], chosen(spans)
+        part = np.empty((len(here), *map(len, index)), dtype)
+        for i, place in enumerate(here):
+            part[i] = tensors.read(place, index)
         return part.reshape(*map(len, spans))
 
-    def part(index: Any) -> np.ndarray:
-        return read(*(range(n)[cut] for n, cut in zip(variable.shape, index, strict=True)))
-
-    return jax.make_array_from_callback(variable.shape, variable.sharding(mesh), part)
+    sharding = variable.sharding(mesh)
+    if dtype is None:
+        parts = sharding.addressable_devices_indices_map(variable.shape).values()
+        dtype = tensors.dtype([place for index in parts for place in chosen(spans(index))])
+    return jax.make_array_from_callback(variable.shape, sharding, lambda index: read(spans(index)))
 
 
 def save_moe(
@@ -96,7 +103,8 @@ def save_moe(
     """Writes a layer into the Hugging Face checkpoint in a folder, or starts one there.
 
     An existing checkpoint keeps its other tensors, its names and its FP8 format, so `transformers`
-    loads the whole model with this layer in it. A new one has only the layers that you save.
+    loads the whole model with this layer in it. A new one has only the layers that you save. What
+    was not in FP8 is written in the layer's own type.
 
     Every process of the group's mesh must call it. The first one gathers the layer and writes it.
 
@@ -113,29 +121,37 @@ def save_moe(
     mesh = config.group.mesh
     writer = mesh.devices.flat[0].process_index
     gather = jax.jit(lambda a: a, out_shardings=jax.NamedSharding(mesh, jax.P()))
-    values = {}
+    values = {name: getattr(moe, name)[...] for name in config.variables}
     for name, variable in config.variables.items():
-        value = getattr(moe, name)[...]
-        if value.shape != variable.shape:
+        if values[name].shape != variable.shape:
             raise ValueError(
                 f"save_moe: {name} must have shape {list(variable.shape)}, got "
-                f"{list(value.shape)}: save stacked layers one at a time"
+                f"{list(values[name].shape)}: save stacked layers one at a time"
             )
-        if not getattr(value, "is_fully_addressable", True):
-            value = gather(value).block_until_ready()
-        if jax.process_index() == writer:
-            values[name] = np.asarray(value)
 
-    written = False
+    def as_the_writer_says(flag: bool) -> bool:
+        if not mesh.is_multi_process:
+            return flag
+        each = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+        flags = jax.make_array_from_callback((mesh.size,), each, lambda _: np.array([flag]))
+        return bool(np.asarray(gather(flags))[0])
+
+    def whole(value: Any) -> Any:
+        is_here = getattr(value, "is_fully_addressable", True)
+        return value if is_here else gather(value).block_until_ready()
+
+    # Gloo gives its first use 30 s, which the others must not spend waiting for the files.
+    written = as_the_writer_says(False)
+    gathered = ((name, whole(value)) for name, value in values.items())
     try:
         if jax.process_index() == writer:
-            _write(Folder(path), layer, config, values, architecture, moe._architecture)
+            arrays = {name: np.asarray(value) for name, value in gathered}
+            _write(Folder(path), layer, config, arrays, architecture, moe._architecture)
             written = True
-    finally:  # The others wait for the files, and learn of a failure.
-        if mesh.is_multi_process:
-            each = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
-            flags = jax.make_array_from_callback((mesh.size,), each, lambda _: np.array([written]))
-            written = bool(np.asarray(gather(flags))[0])
+    finally:  # All take part in every gather, wait for the files, and learn of a failure.
+        for _ in gathered:
+            pass
+        written = as_the_writer_says(written)
     if not written:
         raise RuntimeError(f"save_moe: process {writer} could not write {path}, and says why")
 

@@ -19,6 +19,7 @@ import safetensors.numpy
 from huggingface_hub import errors as hub_errors
 
 CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 _DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
@@ -58,6 +59,8 @@ class Store:
     def _require(self, name: str) -> Path:
         if path := self._find(name):
             return path
+        if self._folder.is_file():
+            raise FileNotFoundError(f"{self.source} is a file: give the folder that has {CONFIG}")
         if self._is_local and not self._folder.is_dir():
             raise FileNotFoundError(f"{self.source!r} is not a checkpoint's folder or hub name")
         raise FileNotFoundError(f"{self.source} has no {name}")
@@ -117,8 +120,21 @@ class Folder(Store):
         super().__init__(Path(path))
         if any(p.name.startswith("models--") for p in self._folder.resolve().parents[1:2]):
             raise ValueError(f"{self.source} is in the hub's cache: save to a copy of it")
+        if _is_hub_name(path) and not self._folder.parent.exists():
+            raise ValueError(
+                f"{self.source!r} looks like a name on the hub, which cannot be written: save to a "
+                f"copy of it, or to './{self.source}' for a new folder"
+            )
+        if self._folder.is_file():
+            raise NotADirectoryError(f"{self.source} is a file: give the checkpoint's folder")
         self.is_new = not self._find(CONFIG)
         if not self._find(_SINGLE) and not self._find(_INDEX):
+            others = (f.name for pattern in _WEIGHTS for f in sorted(self._folder.glob(pattern)))
+            if other := next(others, None):  # `transformers` would prefer a new index to them.
+                raise ValueError(
+                    f"{self.source} has {other}, but neither {_SINGLE} nor {_INDEX}: convert it "
+                    f"with save_pretrained, or save to an empty folder"
+                )
             self._index = {"metadata": {"total_size": 0}, "weight_map": {}}
 
     def write(self, tensors: Mapping[str, np.ndarray], new_shard: str) -> None:

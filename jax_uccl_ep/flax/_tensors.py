@@ -49,6 +49,10 @@ class Tensors:
         self._prefix, self._naming = max(candidates, key=tensors_found)
         if f"{self._prefix}gate_proj.weight" in store.files:
             raise ValueError(f"{store.source}: layer {number} is dense, with no experts")
+        # DeepSeek-V3 keeps one more than it counts, for multi-token prediction.
+        layers = store.config.get("num_hidden_layers")
+        if isinstance(layers, int) and number >= layers and not any(map(tensors_found, candidates)):
+            raise ValueError(f"{store.source} has {layers} layers, so there is no layer {number}")
 
     def places(self, config: Config) -> dict[str, list[_Place]]:
         """For each variable, those of its experts, or its only one."""
@@ -70,10 +74,28 @@ class Tensors:
             places[f"w_{role}"] = found
         return places
 
-    def dtype(self, place: _Place) -> Any:
+    def dtype(self, places: list[_Place]) -> Any:
         """What the values are given as. Those in FP8 were rounded from bfloat16."""
-        dtype = self._store.tensor(place.name, place.shape).dtype
-        return dtype if dtype in _checks.FLOATS else jnp.dtype(jnp.bfloat16)
+        names = {}
+        for place in places:
+            dtype = self._store.tensor(place.name, place.shape).dtype
+            names[dtype if dtype in _checks.FLOATS else jnp.dtype(jnp.bfloat16)] = place.name
+        if len(names) > 1:
+            found = " and ".join(f"{name} is {dtype}" for dtype, name in names.items())
+            raise ValueError(f"{self._store.source}: {found}, so choose one with dtype=")
+        return next(iter(names))
+
+    def _scales(self, name: str, shape: tuple[int, ...], block: Block) -> tuple[np.ndarray, Any]:
+        """Those of a tensor, and the type that they are stored as."""
+        stored = self._store.tensor(name + _SCALES, _scales_shape(shape, block))
+        # Bytes are exponents, from writers that have no type for them.
+        scales = stored.view(jnp.float8_e8m0fnu) if stored.dtype == np.uint8 else stored
+        if not jnp.issubdtype(scales.dtype, jnp.floating):
+            raise ValueError(
+                f"{self._store.source}: {name}{_SCALES} is {stored.dtype}, but must be a float, or "
+                f"exponents in uint8"
+            )
+        return scales, stored.dtype
 
     def read(self, place: _Place, index: tuple[range, ...]) -> np.ndarray:
         """That part of the variable's matrix, which is the stored one's transpose."""
@@ -88,7 +110,7 @@ class Tensors:
                 f"{self._store.source}: {place.name} is {values.dtype}, but must be a wider float, "
                 f"or an FP8 matrix with a quantization_config"
             )
-        scales = self._store.tensor(place.name + _SCALES, _scales_shape(place.shape, self._block))
+        scales, _ = self._scales(place.name, place.shape, self._block)
         blocks = (np.asarray(span) // size for span, size in zip(spans, self._block, strict=True))
         factors = scales[place.expert].astype(np.float32)[np.ix_(*blocks)]
         return (values.astype(np.float32) * factors).T
@@ -105,9 +127,10 @@ class Tensors:
                 tensors[place.name][place.expert][rows] = matrix.T
         for name, tensor in list(tensors.items()):
             if self._block and name + _SCALES in self._store.files:
-                old = self._store.tensor(name + _SCALES, _scales_shape(tensor.shape, self._block))
+                old, stored_as = self._scales(name, tensor.shape, self._block)
                 exact = old.dtype == jnp.float8_e8m0fnu or _wants_powers(self._store.config)
-                tensors[name], tensors[name + _SCALES] = _quantise(tensor, self._block, old, exact)
+                tensors[name], scales = _quantise(tensor, self._block, old, exact)
+                tensors[name + _SCALES] = scales.view(stored_as)
         return tensors
 
 
