@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -56,7 +57,8 @@ def moe(
       weights: As for `dispatch`.
       expert_fn: `expert_fn(local_params, tokens, routing)` takes one rank's `[C, H]` rows to
         `[C, H2]`. It must treat rows independently, and may see a round with none in use. It may
-        communicate over other mesh axes.
+        communicate over other mesh axes. As in `lax.scan`, a function's trace is reused, with what
+        it closed over then. Any other callable is traced on each call.
       params: A pytree of arrays that lead with the experts: E of them, or El inside `shard_map`.
       group: The ranks.
       num_experts: E, a multiple of the group's size.
@@ -96,11 +98,13 @@ def moe(
             f"got {param_specs}"
         )
     params = _checked_params(request, specs, params)
-    try:
-        hash(expert_fn)
-    except TypeError:  # Such as a module that holds arrays.
+    if not _is_plain(expert_fn):  # A module may have changed since it was last traced.
         expert_fn = functools.partial(expert_fn)
     return _moe(request, expert_fn, specs, ids, values, params)
+
+
+def _is_plain(function: Any) -> bool:
+    return inspect.isfunction(function.func if type(function) is functools.partial else function)
 
 
 def _checked_specs(group: Group, param_specs: Any, params: Any) -> tuple[Spec, ...]:

@@ -236,6 +236,19 @@ def test_closures_pytrees_and_integer_parameters(open_group):
     assert jax.jit(jax.value_and_grad(loss))(2.0, 3) == (6 * 189, 3 * 189)
 
 
+@pytest.mark.parametrize("bound", [False, True], ids=["object", "method"])
+def test_a_module_that_changes_is_traced_again(open_group, bound):
+    class Scale:
+        def __call__(self, _, tokens, routing):
+            return tokens * self.factor
+
+    group, module, ids = open_group(), Scale(), np.zeros((8, 1), int)
+    function = module.__call__ if bound else module
+    for module.factor in (2.0, 3.0):
+        y = ep.moe(X, ids, None, function, (), group=group, num_experts=8, capacity="worst_case")
+        assert_array_equal(y, X * module.factor)
+
+
 def test_rounds_are_summed_in_float32(open_group):
     factors = jnp.array([256, 1, 1, 1, 1, 1, 1, 0], jnp.bfloat16)
     layer = functools.partial(f_layer, open_group(1), ids=np.arange(8)[None], weights=None)
