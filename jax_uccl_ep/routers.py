@@ -165,6 +165,8 @@ def update_bias(bias: jax.Array, counts: jax.Array, rate: Any = 1e-3) -> jax.Arr
             f"update_bias: bias and counts must have one shape, [..., E], got {list(bias.shape)} "
             f"and {list(counts.shape)}"
         )
+    if not jnp.issubdtype(counts.dtype, jnp.floating):
+        counts = counts.astype(int)  # Differences must neither wrap nor overflow.
     # Exact for integers, which float32 is not.
     mean, remainder = jnp.divmod(counts.sum(-1, keepdims=True), counts.shape[-1])
     direction = jnp.sign(jnp.clip(mean - counts, -(2**15), 2**15) * counts.shape[-1] + remainder)

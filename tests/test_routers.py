@@ -93,6 +93,12 @@ def test_the_bias_moves_towards_the_mean(counts, steps):
     assert_allclose(bias, 1 + 1e-3 * np.array(steps), rtol=1e-7)
 
 
+@pytest.mark.parametrize("dtype", ["uint32", "uint8", "int8", "float32"])
+def test_counts_of_any_type_move_the_bias_alike(dtype):
+    bias = routers.update_bias(jnp.zeros(4), np.array([0, 60, 60, 120], dtype), rate=1)
+    assert bias.tolist() == [1, 0, 0, -1]
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
