@@ -85,6 +85,8 @@ def load(
     values = json.loads((folder / "config.json").read_bytes())
     values |= values.get("rope_parameters") or {}
     config = Config(*(values[name] for name in Config._fields))
+    if values["num_local_experts"] % group.size:
+        raise ValueError(f"its {values['num_local_experts']} experts must divide among the ranks")
 
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(safe_open(f, "numpy")) for f in folder.glob("*.safetensors")]
@@ -270,8 +272,10 @@ def main() -> None:
         try:
             folder = download(args.model)
             model = load(folder, group, args.dtype, "expert")
-        except (OSError, KeyError, ValueError) as error:
-            sys.exit(f"cannot load {args.model} on {group.size} ranks: {error!r}")
+        except KeyError as error:
+            sys.exit(f"{args.model} is no Granite MoE: it has no {error}")
+        except (OSError, ValueError) as error:
+            sys.exit(f"cannot load {args.model} on {group.size} ranks: {error}")
         if args.score is None:
             answer(model, group, folder, args, say)
         else:

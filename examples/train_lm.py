@@ -16,6 +16,7 @@ import json
 import os
 import sys
 import time
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -44,6 +45,8 @@ class Run:
     experts: int
     batch: int
     seed: int
+    steps: int  # The learning rate has decayed to zero by then.
+    text: str  # Its fingerprint.
     losses: list[float] = dataclasses.field(default_factory=list)
     counts: list[Any] = dataclasses.field(default_factory=list)  # [step, layer, expert]
     version: int = CHECKPOINT_VERSION
@@ -83,9 +86,7 @@ class Model(nnx.Module):
             return Block(group, experts, nnx.Rngs(key))
 
         self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
-        self.blocks = stack(
-            jax.random.split(rngs.params(), LAYERS)
-        )  # Each array leads with LAYERS.
+        self.blocks = stack(jax.random.split(rngs.params(), LAYERS))  # Arrays lead with LAYERS.
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.head = nnx.Linear(WIDTH, VOCABULARY, rngs=rngs)
 
@@ -119,6 +120,12 @@ def read_text(path: Path | None) -> tuple[np.ndarray, np.ndarray]:
     return text[: -(len(text) // 10)], text[-(len(text) // 10) :]
 
 
+def fingerprint(text: np.ndarray) -> str:
+    """From a sample, since the text may be too long to read."""
+    sample = text[:: max(len(text) // 1024, 1)].tobytes()
+    return f"{len(text)} bytes, checksum {zlib.crc32(sample):08x}"
+
+
 def positions(text: np.ndarray, size: int, *seed: int) -> np.ndarray:
     """Where a batch lies in the text: `[size, CONTEXT + 1]`, whatever the mesh."""
     starts = np.random.default_rng(seed).integers(len(text) - CONTEXT, size=(size, 1))
@@ -145,11 +152,12 @@ def open_checkpoints(args: argparse.Namespace) -> Any:
         sys.exit(f"cannot keep checkpoints in {args.checkpoints}: {error}")
 
 
-def plan_run(checkpoints: Any, group: ep.Group, args: argparse.Namespace) -> Run:
+def plan_run(checkpoints: Any, group: ep.Group, text: np.ndarray, args: argparse.Namespace) -> Run:
     """The saved run if there is one, or else a new one that suits the mesh."""
     devices = jax.device_count()
     batch = -(-(args.batch or 16) // devices) * devices
-    run = Run(args.experts or -(-8 // group.size) * group.size, batch, args.seed or 0)
+    experts = args.experts or -(-8 // group.size) * group.size
+    run = Run(experts, batch, args.seed or 0, args.steps or 700, fingerprint(text))
     if checkpoints and (step := checkpoints.latest_step()):
         saved = checkpoints.restore(step, args=ocp.args.Composite(run=ocp.args.JsonRestore())).run
         if (version := saved.get("version")) != CHECKPOINT_VERSION:
@@ -157,7 +165,13 @@ def plan_run(checkpoints: Any, group: ep.Group, args: argparse.Namespace) -> Run
         for name in ("experts", "batch", "seed"):
             if getattr(args, name) not in (None, saved[name]) and getattr(run, name) != saved[name]:
                 sys.exit(f"the run in {args.checkpoints} has --{name} {saved[name]}")
+        if run.text != saved["text"]:
+            sys.exit(f"the run in {args.checkpoints} has another --text: {saved['text']}")
         run = Run(**saved)
+        if args.steps not in (None, run.steps):
+            if jax.process_index() == 0:
+                print(f"the learning rate now decays over {args.steps} steps, not {run.steps}")
+            run.steps = args.steps
     if run.experts % group.size or run.experts < TOP_K:
         sys.exit(f"cannot spread {run.experts} experts, with top-{TOP_K}, over {group.size} ranks")
     if run.batch % devices:
@@ -165,10 +179,8 @@ def plan_run(checkpoints: Any, group: ep.Group, args: argparse.Namespace) -> Run
     return run
 
 
-def train(
-    model: Model, group: ep.Group, run: Run, text: np.ndarray, steps: int, checkpoints: Any
-) -> None:
-    schedule = optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, 20, max(steps, 21))
+def train(model: Model, group: ep.Group, run: Run, text: np.ndarray, checkpoints: Any) -> None:
+    schedule = optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, 20, max(run.steps, 21))
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95))
     graph, params = nnx.split(model)
     params = nnx.to_pure_dict(params)  # So that a checkpoint does not depend on Flax's classes.
@@ -192,8 +204,8 @@ def train(
         }, report
 
     bar = tqdm(
-        range(done, steps),
-        total=steps,
+        range(done, run.steps),
+        total=run.steps,
         initial=done,
         mininterval=0.5,
         disable=jax.process_index() > 0,
@@ -208,7 +220,7 @@ def train(
         group.check()  # Before saving, so that no checkpoint comes from a failed step.
         rate = run.batch * CONTEXT / (time.perf_counter() - start)
         bar.set_postfix_str(f"loss {run.losses[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
-        if checkpoints and ((i + 1 == steps) | checkpoints.should_save(i + 1)):
+        if checkpoints and ((i + 1 == run.steps) | checkpoints.should_save(i + 1)):
             parts = ocp.args.Composite(
                 state=ocp.args.StandardSave(state), run=ocp.args.JsonSave(dataclasses.asdict(run))
             )
@@ -272,7 +284,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="default: Python's documentation of itself")
-    add("--steps", type=int, default=700, help="default: %(default)s")
+    add("--steps", type=int, help="default: 700")
     add("--batch", type=int, help="sequences a step, rounded up to suit the devices (default: 16)")
     add("--experts", type=int, help="in each layer (default: 8, rounded up to suit the ranks)")
     add("--seed", type=int, help="default: 0")
@@ -296,9 +308,6 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--{name.replace('_', '-')} must be positive, got {value}")
     if (args.seed or 0) < 0:
         parser.error(f"--seed must not be negative, got {args.seed}")
-    for path in filter(None, (args.plot, args.json)):  # Now, and not after hours of training.
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            parser.error(f"cannot write {path}")
     if args.plot and args.plot.suffix not in (".png", ".pdf", ".svg"):
         parser.error(f"--plot must end in .png, .pdf or .svg, got {args.plot}")
     by_hand = (args.coordinator, args.num_processes, args.process_id)
@@ -344,6 +353,9 @@ def main() -> None:
     join_processes(args)
     mesh, first = make_mesh(args.data), jax.process_index() == 0
     say = print if first else lambda *_: None
+    for path in filter(None, (args.plot, args.json)):  # Now, and not after hours of training.
+        if first and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            sys.exit(f"cannot write {path}")
 
     with (
         open_checkpoints(args) as checkpoints,
@@ -351,11 +363,11 @@ def main() -> None:
         ep.Group(mesh, "expert", backend=args.backend, transport=args.transport) as group,
     ):
         say(group.describe())
-        run = plan_run(checkpoints, group, args)
+        run = plan_run(checkpoints, group, seen, args)
         if run.losses:
             say(f"resuming after step {len(run.losses)}")
         model = Model(group, run.experts, nnx.Rngs(run.seed))
-        train(model, group, run, seen, args.steps, checkpoints)
+        train(model, group, run, seen, checkpoints)
         held_out = evaluate(model, seen, unseen, run.batch)
         say("held-out loss: " + ", ".join(f"{name} {loss:.3f}" for name, loss in held_out.items()))
         say(f"traffic: {group.stats()}")

@@ -25,7 +25,7 @@ def test_training_runs():
         ("--text absent", "cannot read absent"),
         ("--text short", "short has 5 bytes"),
         (f"--text {os.devnull}", "has 0 bytes"),
-        ("--plot absent/a.png", "cannot write absent/a.png"),
+        ("--plot absent/a.png --devices 12", "cannot write absent/a.png"),
         ("--save-every 0", "--save-every must be positive"),
         ("--process-id 1", "go together"),
     ],

@@ -58,3 +58,4 @@ def test_a_killed_run_resumes_on_another_mesh(tmp_path):
     assert_allclose(*losses, rtol=1e-3)
     assert picture.read_bytes().startswith(b"\x89PNG")
     assert "has --seed 0" in python(*saving, "--seed", 1, status=1)
+    assert "has another --text" in python(*saving, "--text", TRAIN, status=1)
