@@ -215,7 +215,32 @@ def _on_rank(
         leaves = jax.tree.leaves((ids, values, params))
         return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, closure, *leaves))
 
-    return sum_rounds(step, ids, Values(values, (params, list(traced.consts)))).of_tokens
+    arguments = Values(values, (params, list(traced.consts)))
+    if _compat.spmd_vmapped_axes():
+        arguments = _batched_alike(ids, arguments)
+    return sum_rounds(step, ids, arguments).of_tokens
+
+
+def _batched_alike(ids: jax.Array, arguments: Values) -> Values:
+    """Has `vmap` broadcast every float if it batches any, at no cost to a device with one element.
+
+    For an argument that it did not batch, JAX sums a custom rule's gradient over the device's own
+    part of the batch, and not over `spmd_axis_name`.
+    """
+
+    def is_float(leaf: jax.Array) -> bool:
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+    sources = [ids, *filter(is_float, jax.tree.leaves(arguments))]
+    flags = [jnp.ravel(source)[:0].any() for source in sources]
+
+    def tie(leaf: jax.Array) -> jax.Array:
+        for flag in flags:
+            if is_float(leaf) and varying_axes(flag) <= varying_axes(leaf):
+                leaf = jnp.where(flag, leaf, leaf)
+        return leaf
+
+    return jax.tree.map(tie, arguments)
 
 
 def _checked_result(out: Any, routing: Routing) -> jax.Array:

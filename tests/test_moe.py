@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 from support import (
+    DX,
     HOT_IDS,
     IDS,
     SCALES,
@@ -201,6 +202,17 @@ def test_vmap_over_routings_of_different_skew(open_group, spmd):
     assert_array_equal(ds, [29.25, 12.25, 4.25, 3.25, 4.25, 5.25, 6.25, 7.25])
 
 
+def test_vmap_over_experts_alone_sums_the_gradient_of_the_tokens(open_group):
+    group = open_group(make_mesh(data=2, expert=4))
+
+    def loss(x):
+        layer = functools.partial(f_layer, group, x, IDS, WEIGHTS)
+        return jax.vmap(layer, spmd_axis_name="data")(np.stack([SCALES, 2 * SCALES])).sum()
+
+    with jax.set_mesh(group.mesh):
+        assert_array_equal(jax.jit(jax.grad(loss))(X)[:, 0], 3 * np.array(DX))
+
+
 def test_the_gradient_of_a_gradient(open_group):
     group = open_group()
 
@@ -253,7 +265,7 @@ def test_rounds_are_summed_in_float32(open_group):
     factors = jnp.array([256, 1, 1, 1, 1, 1, 1, 0], jnp.bfloat16)
     layer = functools.partial(f_layer, open_group(1), ids=np.arange(8)[None], weights=None)
     both = jax.jit(jax.value_and_grad(lambda x: layer(x, scales=factors)[0, 0]))
-    assert jax.tree.map(float, both(jnp.ones((1, 1), jnp.bfloat16))) == (262, 262)
+    assert [a.item() for a in both(jnp.ones((1, 1), jnp.bfloat16))] == [262, 262]
 
 
 def test_no_tokens_and_a_bad_id(open_group):
