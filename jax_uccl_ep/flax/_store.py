@@ -17,6 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import validate_repo_id
 
 CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
@@ -173,7 +174,7 @@ def _is_hub_name(source: Any) -> bool:
     if not isinstance(source, str):
         return False
     try:
-        huggingface_hub.utils.validate_repo_id(source)
+        validate_repo_id(source)
     except hub_errors.HFValidationError:
         return False
     return "/" in source
