@@ -153,7 +153,7 @@ def on_one_host(group: ep.Group, folder: Path, args: argparse.Namespace) -> Iter
         return Table(suite, shape | {"dtype": args.dtype}, rows)
 
     def prefill(model: Any) -> Any:
-        return inference(model, ids, granite.empty_cache(model, *ids.shape, BY_RANK), 0)
+        return inference(model, ids, granite.empty_cache(model, len(ids), args.tokens, BY_RANK), 0)
 
     if "prefill" in args.suite:
         yield table("prefill", model, args.tokens, prefill, args.repeats)
@@ -184,7 +184,7 @@ def across_the_link(group: ep.Group, folder: Path, args: argparse.Namespace) -> 
         jax.block_until_ready(runs[name]())
         multihost_utils.sync_global_devices("after")
         mine = [1e3 * (time.perf_counter() - start), (two_hosts.bytes_sent() - sent) / 1e6]
-        ms, rows[name]["sent_mb"] = everywhere(np.float32([mine])).max(0).tolist()
+        ms, rows[name]["sent_mb"] = everywhere(np.array([mine], np.float32)).max(0).tolist()
         if jax.process_index() == 0:
             print(f"{name}: {ms:.0f} ms", file=sys.stderr)
         return ms

@@ -39,7 +39,8 @@ def compare(group: ep.Group, work: Workload, intermediate: int, repeats: int) ->
             for shape in ((hidden, intermediate),) * 2 + ((intermediate, hidden),)
         ]
         for name, layer in {"moe": moe, "by hand": by_hand}.items():
-            passes = {"forward_ms": layer, "both_passes_ms": functools.partial(_both_passes, layer)}
+            both = functools.partial(_both_passes, layer)
+            passes: dict[str, Any] = {"forward_ms": layer, "both_passes_ms": both}
             for column, function in passes.items():
                 arguments = (work.x, work.ids, work.weights, params)
                 runs[name, column] = functools.partial(jax.jit(function), *arguments)
