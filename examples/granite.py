@@ -67,7 +67,7 @@ class Model(NamedTuple):
     config: Config
     embedding: jax.Array  # [vocabulary, H], in float32. It is also the output layer.
     layers: list[Layer]
-    norm: jax.Array  # [H]
+    norm: Any  # [H]. Its type and mesh are the model's.
 
 
 Cache = tuple[jax.Array, jax.Array]  # One layer's keys and values: [batch, length, kv_heads, D].
@@ -99,9 +99,10 @@ def load(
             return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
 
         def layer(i: int) -> Layer:
+            q, k, v = (dense(f"layers.{i}.self_attn.{x}_proj", None, heads) for x in "qkv")
             return Layer(
                 dense(f"layers.{i}.input_layernorm"),
-                *(dense(f"layers.{i}.self_attn.{x}_proj", None, heads) for x in "qkv"),
+                *(q, k, v),
                 dense(f"layers.{i}.self_attn.o_proj", heads),
                 dense(f"layers.{i}.post_attention_layernorm"),
                 load_moe(folder, i, group=group, dtype=dtype),
