@@ -230,6 +230,7 @@ def _make_runtime(
         listen_host=listen_host,
         proxy_threads=settings.proxy_threads,
         timeout=settings.timeout,
+        silence=_environment.silence(),
         first_count=_environment.first_count(),
         shuffle_seed=_environment.shuffle_seed(),
         sequenced=settings.sequenced,

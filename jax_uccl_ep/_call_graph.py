@@ -6,11 +6,12 @@ order is assumed through one, nor through a loop or a conditional.
 """
 
 import dataclasses
-from collections.abc import Iterator
+
+from jax_uccl_ep._protobuf import fields, integer, numbers, parts
 
 # Field numbers in XLA's hlo.proto.
-_COMPUTATIONS = 3
-_INSTRUCTIONS, _COMPUTATION_ID = 2, 5
+COMPUTATIONS = 3
+INSTRUCTIONS, _COMPUTATION_ID = 2, 5
 _OPCODE, _ID, _OPERANDS, _CALLED = 2, 35, 36, 38
 
 _CALLERS = (b"while", b"conditional", b"call")
@@ -31,21 +32,14 @@ def lone_calls(module: bytes, mark: bytes) -> list[range]:
     """The bytes of each such instruction, among those that have `mark` in them."""
     # For each computation that has calls: its instructions that do, and whether each is alone.
     holders: dict[int, list[tuple[_Instruction, bool]]] = {}
-    for field, span in _fields(module, range(len(module))):
-        if field != _COMPUTATIONS or not isinstance(span, range):
-            continue
+    for span in parts(module, range(len(module)), COMPUTATIONS):
         if not any(_has(module, span, word) for word in (mark, *_CALLERS)):
             continue
-        parts = list(_fields(module, span))
-        instructions = [
-            _instruction(module, value)
-            for field, value in parts
-            if field == _INSTRUCTIONS and isinstance(value, range)
-        ]
+        instructions = [_instruction(module, part) for part in parts(module, span, INSTRUCTIONS)]
         # A computation comes after those that it calls.
         calls = [i for i in instructions if _has(module, i.span, mark) or holders.keys() & i.called]
         if calls:
-            number = next((v for f, v in parts if f == _COMPUTATION_ID and isinstance(v, int)), 0)
+            number = integer(module, span, _COMPUTATION_ID)
             holders[number] = list(zip(calls, _ordered(instructions, calls), strict=True))
 
     found: list[range] = []
@@ -82,47 +76,13 @@ def _has(module: bytes, span: range, word: bytes) -> bool:
 
 def _instruction(module: bytes, span: range) -> _Instruction:
     instruction = _Instruction(span)
-    for field, value in _fields(module, span):
+    for field, value in fields(module, span):
         if field == _OPCODE and isinstance(value, range):
             instruction.opcode = module[value.start : value.stop]
         elif field == _ID and isinstance(value, int):
             instruction.id = value & _LOCAL_ID
         elif field == _OPERANDS:
-            instruction.operands += tuple(n & _LOCAL_ID for n in _numbers(module, value))
+            instruction.operands += tuple(n & _LOCAL_ID for n in numbers(module, value))
         elif field == _CALLED:
-            instruction.called += tuple(_numbers(module, value))
+            instruction.called += tuple(numbers(module, value))
     return instruction
-
-
-def _numbers(module: bytes, value: int | range) -> Iterator[int]:
-    """Of a repeated field, packed or not."""
-    if isinstance(value, int):
-        yield value
-        return
-    at = value.start
-    while at < value.stop:
-        number, at = _varint(module, at)
-        yield number
-
-
-def _fields(module: bytes, span: range) -> Iterator[tuple[int, int | range]]:
-    """Each field's number, and its integer or the place of its bytes."""
-    at = span.start
-    while at < span.stop:
-        tag, at = _varint(module, at)
-        if tag & 7 in (1, 5):  # Of a fixed size.
-            at += 8 if tag & 7 == 1 else 4
-            continue
-        value, at = _varint(module, at)
-        if tag & 7 == 0:
-            yield tag >> 3, value
-        else:
-            yield tag >> 3, range(at, at := at + value)
-
-
-def _varint(module: bytes, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while module[at] & 0x80:
-        value |= (module[at] & 0x7F) << shift
-        at, shift = at + 1, shift + 7
-    return value | module[at] << shift, at + 1

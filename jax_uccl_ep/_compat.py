@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 from jax._src import core, distributed
+from jax._src.lib import _jax
 
 # XLA:CPU converts a whole bfloat16 array to float32 in order to slice or update a part of it.
 WIDENS_BFLOAT16_TO_SLICE = jax.__version_info__ < (0, 11, 2)
@@ -30,3 +31,13 @@ def key_value_store() -> Any:
 
 def coordinator_address() -> str | None:
     return distributed.global_state.coordinator_address
+
+
+def exit_waits_for_all() -> bool:
+    """Whether `jax.distributed` holds this process at its exit until the others have come."""
+    return key_value_store() is not None and not jax.config.values["jax_enable_recoverability"]
+
+
+def start_coordinator(address: str, processes: int) -> Any:
+    """One that is in none of the job's processes, and that lets some go on without the others."""
+    return _jax.get_distributed_runtime_service(address, processes, recoverable=True)

@@ -40,6 +40,10 @@ def first_count() -> int:
     return (integer("FIRST_COUNT") or 0) % 2**64
 
 
+def silence() -> int:
+    return _bounded("SILENCE", native.DEFAULT_SILENCE, 2, 86400)
+
+
 def shuffle_seed() -> int | None:
     seed = integer("SHUFFLE_SEED")
     return None if seed is None else seed % 2**64

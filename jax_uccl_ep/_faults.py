@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from jax_uccl_ep._errors import RoutingError
 from jax_uccl_ep._extension import native
+from jax_uccl_ep._flight import FlightRecorder
+from jax_uccl_ep._interrupts import Interrupts
 
 OVERFLOW, BAD_EXPERT_ID = 1, 2  # Values of `Routing.status`, as in xla_ffi/layout.h.
 
 _logger = logging.getLogger("jax_uccl_ep")
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.2
 
 
 def _explain(status: int, rank: int, found: int, limit: int, token: int) -> str:
@@ -29,11 +31,11 @@ def _explain(status: int, rank: int, found: int, limit: int, token: int) -> str:
 class Faults:
     """Holds the first routing fault until it is raised. Those in between add nothing to it."""
 
-    def __init__(self, runtime: native.Group) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: native.Group, recorder: FlightRecorder) -> None:
+        self._runtime, self._recorder = runtime, recorder
         self._lock = threading.Lock()
         self._pending: str | None = None
-        self._stopped = threading.Event()
+        self._stopped, self._interrupts = threading.Event(), Interrupts(runtime)
         # A program that never calls check() must still learn why its loss is NaN, and one
         # that XLA aborts in a later collective must have left the cause behind.
         self._watcher = threading.Thread(target=self._watch, name="jax_uccl_ep-faults", daemon=True)
@@ -65,5 +67,8 @@ class Faults:
             stopped = self._stopped.wait(_POLL_SECONDS)
             with self._lock:
                 self._note(self._runtime.take_fault())
+            if failure is None and self._interrupts.is_one_stuck() and self._recorder.is_waiting():
+                self._runtime.fail(f"{self._recorder.title} was interrupted")
             if failure is None and (failure := self._runtime.failure()) is not None:
-                _logger.error("The group has ended: %s", failure)
+                record = self._recorder.text(brief=True)
+                _logger.error("The group has ended: %s\n%s", failure, record)

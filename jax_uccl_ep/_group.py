@@ -1,10 +1,13 @@
 """`Group`: the connected ranks that exchange tokens."""
 
 import atexit
+import contextlib
 import functools
+import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
 from concurrent import futures
 from typing import Any, Literal, Self
 
@@ -16,14 +19,18 @@ from jax_uccl_ep._errors import CommunicationError
 from jax_uccl_ep._extension import native
 from jax_uccl_ep._fabric.options import RdmaOptions
 from jax_uccl_ep._faults import Faults
+from jax_uccl_ep._flight import FlightRecorder
 from jax_uccl_ep._ranks import Ranks
 from jax_uccl_ep._rounds import AllGather
 from jax_uccl_ep._settings import Settings
+from jax_uccl_ep._trace import Tracer
 
 _LINGER_SECONDS = 30.0  # How long an orderly close goes on delivering to peers.
-_HURRIED_SECONDS = 0.5  # Each wait of a close that an exception causes.
+_HURRIED_SECONDS = 0.25  # Each wait of a close that an exception or the exit causes.
 
+_logger = logging.getLogger("jax_uccl_ep")
 _open_groups: dict[str, "Group"] = {}
+under_launcher = False
 
 
 class Group:
@@ -128,11 +135,15 @@ class Group:
             self._ranks, self._key, self._settings, interface, allgather
         )
         self._layout = self._connection.layout
-        self._faults = Faults(self._connection.runtime)
+        self._recorder = FlightRecorder(self._connection.runtime, self._ranks, self._layout.lanes)
+        self._tracer = Tracer(self._connection.runtime, self._ranks)
+        self._faults = Faults(self._connection.runtime, self._recorder)
         self._barrier = Barrier(mesh)
         native.publish_group(self._key, self._connection.runtime)
         _open_groups[self._key] = self
         _close_at_exit()
+        if _logger.isEnabledFor(logging.INFO):
+            _logger.info("Opened %s", self.describe())
 
     @property
     def mesh(self) -> jax.sharding.Mesh:
@@ -162,11 +173,37 @@ class Group:
         """Totals over this process's ranks so far. They stay zero with `backend="xla"`.
 
         The keys are `calls` finished, `commands` pushed to proxies, `bytes_direct` and
-        `bytes_network` sent, and `bytes_held` in buffers.
+        `bytes_network` sent, and `bytes_held` in buffers. For each rank N there are also
+        `bytes_to_rank_N`, and `wait_ns_for_rank_N`, which is greatest for a straggler.
         """
+        return self._runtime("stats").stats() | self._recorder.peer_stats()
+
+    def flight_record(self) -> str:
+        """The last calls and the lane counters of this process's ranks, as text.
+
+        It waits for no call, so another thread can ask while the job hangs. It also works after
+        `close()`.
+        """
+        self._runtime("flight_record")
+        return self._recorder.text()
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """A context that writes what this process's ranks and proxies do in it, for Perfetto.
+
+        It waits for this thread's programs as it begins and as it ends.
+        """
+        runtime = require_open("Group.trace", self)._runtime("trace")
+        self._wait_for_programs(runtime)
+        with self._tracer.trace(path):
+            yield
+            if not self._closed:
+                self._wait_for_programs(runtime)
+
+    def _runtime(self, method: str) -> native.Group:
         if self._connection is None:
-            raise ValueError("Group.stats: the group was made with connect=False")
-        return self._connection.runtime.stats()
+            raise ValueError(f"Group.{method}: the group was made with connect=False")
+        return self._connection.runtime
 
     def check(self) -> None:
         """Waits for the programs that this thread launched on the mesh, and raises any error.
@@ -194,18 +231,28 @@ class Group:
         if self._closed or self._connection is None:
             self._closed = True
             return
+        linger = _HURRIED_SECONDS  # Also if Ctrl-C ends the wait.
         try:
-            if hurried:
-                futures.wait([self._barrier.request(may_block=False)], _HURRIED_SECONDS)
-            else:
+            if not hurried:
                 self._wait_for_programs(self._connection.runtime)
+                linger = _LINGER_SECONDS
         finally:
             self._closed = True
             native.withdraw_group(self._key)
             del _open_groups[self._key]
-            self._connection.runtime.close(_HURRIED_SECONDS if hurried else _LINGER_SECONDS)
+            self._shut_down(self._connection.runtime, linger)
+
+    def _shut_down(self, runtime: native.Group, linger: float) -> None:
+        try:
+            if self._recorder.is_waiting() and runtime.failure() is None:
+                record = self._recorder.text(brief=True)
+                _logger.warning("The group is closed while calls are waiting:\n%s", record)
+            self._tracer.stop()
+            runtime.close(linger)
+        finally:
             self._barrier.stop(_HURRIED_SECONDS)
             self._faults.stop()
+            _logger.info("Closed %r", self)
 
     def _wait_for_programs(self, runtime: native.Group) -> bool:
         """Waits while calls go on finishing. Returns False if the programs have stalled."""
@@ -223,7 +270,7 @@ class Group:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._close(hurried=error_type is not None)
+        self.close() if error_type is None else _close_in_a_hurry([self])
 
     def __repr__(self) -> str:
         name = f", name={self._name!r}" if self._name else ""
@@ -256,21 +303,39 @@ def require_experts(where: str, num_experts: Any, group: Group) -> int:
     return count
 
 
-def _close_all() -> None:
-    # After a normal end, other processes may still need this one's part in the last program.
+def _close_in_a_hurry(groups: list[Group]) -> None:
+    running = [group for group in groups if _open_groups.get(group._key) is group]
+    try:
+        futures.wait([g._barrier.request(may_block=False) for g in running], _HURRIED_SECONDS)
+    finally:
+        for group in groups:
+            group._close(hurried=True)
+
+
+def close_all(*, patiently: bool) -> None:
+    """Other processes may still need this one's part in the programs that it has launched."""
+    try:
+        for group in list(_open_groups.values()):
+            if patiently and group.mesh.is_multi_process:
+                group.close()
+    finally:
+        _close_in_a_hurry(list(_open_groups.values()))
+
+
+def _exit() -> None:
+    # Patience costs nothing if the job is about to wait for the other processes anyway.
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for group in list(_open_groups.values()):
-        group._close(hurried=crashed or not group.mesh.is_multi_process)
+    close_all(patiently=not crashed and (under_launcher or _compat.exit_waits_for_all()))
 
 
 def _disown_all() -> None:
-    """A forked child has none of the groups' threads."""
-    while _open_groups:
-        _open_groups.popitem()[1]._closed = True
+    while _open_groups:  # A forked child has none of their threads.
+        _, group = _open_groups.popitem()
+        group._closed = group._recorder.frozen = True
 
 
 @functools.cache
 def _close_at_exit() -> None:
     # Registered after JAX's own exit handler, so that it runs while JAX still works.
-    atexit.register(_close_all)
+    atexit.register(_exit)
     os.register_at_fork(after_in_child=_disown_all)

@@ -6,6 +6,7 @@ from typing import Final
 
 ABI_VERSION: int
 PROTOCOL_VERSION: int
+DEFAULT_SILENCE: int
 MAX_RANKS: int
 MAX_LANES: int
 MAX_QUEUE_PAIRS: int
@@ -15,6 +16,9 @@ MAX_DEVICE_RECORD_BYTES: int
 MAX_BUFFER_BYTES: int
 SITE_NAME_CHARS: int
 SITE_NUMBER_CHARS: int
+SITE_SOURCE_CHARS: int
+MAX_SPANS: int
+UNIT: int
 
 class WindowLayout:
     def __init__(
@@ -117,6 +121,32 @@ class Path(enum.Enum):
 class Link:
     def __init__(self, path: Path, address: str, device_handle: bytes, /) -> None: ...
 
+class Entry:
+    text: Final[str]
+    number: Final[int | None]
+    state: Final[str]
+    submitted: Final[int]
+    changed: Final[int]
+
+class PeerRecord:
+    bytes_sent: Final[int]
+    waited: Final[int]
+    told: Final[list[int]]
+    heard: Final[list[int]]
+
+class RankRecord:
+    finished: Final[int]
+    calls: Final[list[Entry]]
+    peers: Final[list[PeerRecord]]
+
+class Span:
+    name: Final[str]
+    begin: Final[int]
+    end: Final[int]
+    writes: Final[int]
+    bytes: Final[int]
+    arrivals: Final[int]
+
 class Group:
     def address(self, position: int, path: Path, /) -> str: ...
     def connect(
@@ -126,10 +156,14 @@ class Group:
     def registration(self, position: int, /) -> Registration | None: ...
     def start(self, reached: Mapping[int, Sequence[int]], /) -> dict[int, list[int]]: ...
     def close(self, linger: float, /) -> None: ...
+    def fail(self, error: str, /) -> None: ...
     def failure(self) -> str | None: ...
     def stats(self) -> dict[str, int]: ...
+    def records(self, patience: float, /) -> dict[int, RankRecord]: ...
+    def take_spans(self, go_on: bool, /) -> dict[int, list[list[Span]]]: ...
     def take_fault(self) -> list[int] | None: ...
 
+def has_unheard_interrupt() -> bool: ...
 def make_group(
     layout: WindowLayout,
     slices: int,
@@ -138,6 +172,7 @@ def make_group(
     listen_host: str,
     proxy_threads: int,
     timeout: float,
+    silence: int,
     first_count: int,
     shuffle_seed: int | None,
     sequenced: bool,

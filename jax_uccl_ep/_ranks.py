@@ -52,6 +52,10 @@ class Ranks:
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
 
+    def title(self, position: int) -> str:
+        rank = f"rank {position % self.size}"
+        return rank if self.slices == 1 else f"{rank} of slice {position // self.size}"
+
     def local_positions(self) -> list[int]:
         here = jax.process_index()
         return [at for at, device in enumerate(self.devices) if device.process_index == here]

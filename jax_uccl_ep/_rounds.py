@@ -77,7 +77,7 @@ def all_or_none(
     message: dict[str, Any] = {"process": jax.process_index(), "step": step.__name__}
 
     def swap() -> dict[int, Any]:
-        replies = map(json.loads, allgather(json.dumps(message).encode()))
+        replies = map(_parse, allgather(json.dumps(message).encode()))
         return {reply["process"]: reply for reply in replies}
 
     try:
@@ -97,6 +97,14 @@ def all_or_none(
         if replies[process]["step"] != message["step"]:
             raise CommunicationError(f"process {process} is at another step of making a Group")
     return {process: replies[process]["result"] for process in processes}
+
+
+def _parse(message: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        match reply := json.loads(message):
+            case {"process": int(), "step": str()} if reply.keys() & {"result", "error"}:
+                return reply
+    raise ValueError(f"Group: allgather returned what no process sent: {message!r:.80}")
 
 
 def _raise_errors(replies: dict[int, Any]) -> None:

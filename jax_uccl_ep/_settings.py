@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax_uccl_ep
 from jax_uccl_ep import _checks, _devices, _environment
 from jax_uccl_ep._extension import native
 from jax_uccl_ep._fabric.options import RdmaOptions
@@ -100,6 +101,7 @@ class Settings:
         """What every process of a group must have in common."""
         fields = ("transport", "buffer_bytes", "lanes", "proxy_threads", "ranks", "ranks_per_host")
         return {
+            "version of jax_uccl_ep": jax_uccl_ep.__version__,
             "protocol": native.PROTOCOL_VERSION,
             "JAX_UCCL_EP_FIRST_COUNT": _environment.first_count(),
             "order of calls": "by the sequencer" if self.sequenced else "by a stream",

@@ -2,7 +2,8 @@
 
 A counter at trace or lowering time would repeat under an inner `jit`, `checkpoint` or an unrolled
 `scan`. So every call is lowered with one placeholder, and a compiler pass overwrites each copy that
-is left. The replacement has the same length, so the serialised module stays valid.
+is left. The replacement has the same length, so the serialised module stays valid. It ends with
+the call's source line, for messages.
 
 On a CPU it also marks the calls that can never be ready beside another, which need no sequencer.
 On a GPU the stream orders the calls, and the numbers only let ranks notice that they differ. There
@@ -20,8 +21,11 @@ from jax.extend import xla
 from jax_uccl_ep._call_graph import lone_calls
 from jax_uccl_ep._devices import vendor_of
 from jax_uccl_ep._extension import native
+from jax_uccl_ep._sources import sources
 
-PLACEHOLDER = "jax_uccl_ep.site".ljust(native.SITE_NAME_CHARS + native.SITE_NUMBER_CHARS, "?")
+PLACEHOLDER = "jax_uccl_ep.site".ljust(
+    native.SITE_NAME_CHARS + native.SITE_NUMBER_CHARS + native.SITE_SOURCE_CHARS, "?"
+)
 
 
 def _module_name(module: bytes) -> bytes:
@@ -33,15 +37,30 @@ def _module_name(module: bytes) -> bytes:
     return re.sub(rb"[^\w<>-]", b"_", module[header.end() : header.end() + length])
 
 
+def _fit(source: bytes) -> bytes:
+    """Keeps the end of a long path, and only bytes that need no escape in an attribute."""
+    width = native.SITE_SOURCE_CHARS
+    source = re.sub(rb"[^\w./:<>+@ -]", b"_", source)
+    return (b"..." + source[3 - width :] if len(source) > width else source).ljust(width)
+
+
 def number_sites(module: bytes, *, on_cpu: bool = False) -> bytes | None:
     if PLACEHOLDER.encode() not in module:
         return None
     name = _module_name(module)[: native.SITE_NAME_CHARS].ljust(native.SITE_NAME_CHARS, b".")
     numbers, lone = itertools.count(), lone_calls(module, PLACEHOLDER.encode()) if on_cpu else []
+    lines = sources(module, PLACEHOLDER.encode())
 
     def site(match: re.Match[bytes]) -> bytes:
         alone = any(match.start() in span for span in lone)
-        return b"%s%d%0*d" % (name, alone, native.SITE_NUMBER_CHARS - 1, next(numbers))
+        line = next((line for span, line in lines.items() if match.start() in span), b"")
+        return b"%s%d%0*d%s" % (
+            name,
+            alone,
+            native.SITE_NUMBER_CHARS - 1,
+            next(numbers),
+            _fit(line),
+        )
 
     return re.sub(re.escape(PLACEHOLDER.encode()), site, module)
 

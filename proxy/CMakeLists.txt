@@ -37,8 +37,8 @@ endif()
 add_subdirectory(rdma)
 
 add_library(uccl_ep_proxy STATIC
-  endpoint.cc proxy.cc shuffle_transport.cc socket.cc tcp_transport.cc thread.cc wait.cc
-  window.cc $<TARGET_OBJECTS:uccl_ep_rdma>)
+  descriptor.cc endpoint.cc liveness.cc proxy.cc shuffle_transport.cc socket.cc tcp_transport.cc
+  thread.cc wait.cc window.cc $<TARGET_OBJECTS:uccl_ep_rdma>)
 target_link_libraries(uccl_ep_proxy PUBLIC uccl_ep_settings ${CMAKE_DL_LIBS})
 
 if(UCCL_EP_TESTS)

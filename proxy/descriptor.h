@@ -1,4 +1,5 @@
-// An owned file descriptor.
+// An owned file descriptor. In a forked child it leads to /dev/null: a data loader's worker would
+// otherwise keep a rank's connections open after the rank has died.
 #pragma once
 
 #include <unistd.h>
@@ -10,15 +11,13 @@ namespace uccl_ep {
 class Descriptor {
  public:
   Descriptor() = default;
-  explicit Descriptor(int fd) : fd_(fd) {}
+  explicit Descriptor(int fd);
   Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Descriptor& operator=(Descriptor other) noexcept {
     std::swap(fd_, other.fd_);
     return *this;
   }
-  ~Descriptor() {
-    if (fd_ >= 0) ::close(fd_);
-  }
+  ~Descriptor();
 
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }

@@ -23,7 +23,9 @@ Endpoint::Endpoint(Options options, const DeviceLanes* lanes)
       window_(std::make_shared<Window>(options_.shape, options_.proxy.first_count)),
       losses_(window_->doorbell()),
       local_listener_(Listener::local()),
-      peers_(options_.shape.ranks) {
+      peers_(options_.shape.ranks),
+      bytes_to_(options_.shape.ranks),
+      told_(size_t{options_.shape.ranks} * options_.shape.channels) {
   if (options_.reserve) window_->reserve();
   if (options_.rdma) rdma_ = open_rdma(*options_.rdma, options_.rank, window_->data(), lanes);
   if (!options_.listen_host.empty()) tcp_listener_ = Listener::tcp(options_.listen_host);
@@ -94,14 +96,19 @@ void Endpoint::start_proxies(std::span<const Route> routes, Deadline deadline) {
   if (!tcp_listener_) throw Error("a route uses the network, but there is no address to listen on");
   const uint32_t threads = options_.proxy_threads;
   for (auto& sockets : link(*tcp_listener_, routes, Route::kNetwork, threads, deadline)) {
-    auto transport = rdma_ ? rdma_->connect(std::move(sockets), threads, deadline)
-                           : make_tcp_transport(window_->data(), std::move(sockets));
+    for (const Descriptor& socket : sockets) {
+      if (socket) probe_when_idle(socket, options_.silence);
+    }
+    auto transport =
+        rdma_ ? rdma_->connect(std::move(sockets), threads, deadline)
+              : make_tcp_transport(window_->data(), std::move(sockets), options_.silence);
     if (options_.shuffle_seed) {
       const uint64_t stream = uint64_t{options_.rank} * threads + proxies_.size();
       transport = make_shuffle_transport(std::move(transport),
                                          *options_.shuffle_seed * 0x9e3779b97f4a7c15 + stream);
     }
     Proxy::Options proxy = options_.proxy;
+    proxy.timeline = timelines_.emplace_back(std::make_shared<Timeline>());
     if (!options_.device_fifos.empty()) proxy.device_fifo = options_.device_fifos[proxies_.size()];
     proxies_.push_back(std::make_unique<Proxy>(*window_, losses_, std::move(transport), proxy));
   }
@@ -118,16 +125,21 @@ void Endpoint::close(Deadline deadline) {
 }
 
 void Endpoint::put(const Command& command, Counter& counter) {
-  if (command.peer != options_.rank) bump(stats_.bytes_direct, command.length * kUnit);
+  if (command.peer != options_.rank) {
+    bump(stats_.bytes_direct, command.length * kUnit);
+    bump(bytes_to_[command.peer], command.length * kUnit);
+  }
   counter.add(command.advance);
   peers_[command.peer].window->doorbell().ring();
 }
 
 void Endpoint::put(Command command) {
+  bump(told_[command.peer * options_.shape.channels + command.channel], command.advance);
   if (const auto& window = peers_[command.peer].window) {
     return put(command, window->counter(options_.rank, command.channel));
   }
   bump(stats_.bytes_network, command.length * kUnit);
+  bump(bytes_to_[command.peer], command.length * kUnit);
   do {
     push(command.take_piece());
   } while (!command.empty());

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "proxy/liveness.h"
 #include "proxy/losses.h"
 #include "proxy/proxy.h"
 #include "proxy/rdma/rdma.h"
@@ -39,7 +40,8 @@ class Endpoint {
     std::optional<Rdma::Options> rdma;  // Without it, the network is TCP.
     uint32_t proxy_threads = 1;
     Proxy::Options proxy;
-    Duration timeout = std::chrono::seconds(600);  // For room in a FIFO.
+    Duration timeout = std::chrono::seconds(600);    // For room in a FIFO.
+    std::chrono::seconds silence = kDefaultSilence;  // After which another host is lost.
     std::optional<uint64_t> shuffle_seed;
     std::vector<std::shared_ptr<Fifo>> device_fifos;  // One for each proxy thread, or none.
     bool reserve = true;                              // Whether to call Window::reserve() at once.
@@ -83,11 +85,25 @@ class Endpoint {
   // Any thread. Makes any put() that waits for room give up by `deadline`, if its timeout is later.
   void wait_no_later_than(Deadline deadline) { cutoff_.store(deadline, std::memory_order_relaxed); }
 
+  // Any thread, before close(). As for Proxy.
+  void abandon_stalled_peers() {
+    for (const auto& proxy : proxies_) proxy->abandon_stalled_peers();
+  }
+
   // Any thread.
   struct Stats {
     std::atomic<uint64_t> commands{0}, bytes_direct{0}, bytes_network{0};
   };
   const Stats& stats() const { return stats_; }
+  uint64_t bytes_to(uint32_t peer) const { return bytes_to_[peer].load(std::memory_order_relaxed); }
+
+  // The sum of the advances that this rank has put.
+  uint64_t told(uint32_t peer, uint32_t channel) const {
+    return told_[peer * options_.shape.channels + channel].load(std::memory_order_relaxed);
+  }
+
+  // One for each proxy thread that has been started.
+  const std::vector<std::shared_ptr<Timeline>>& timelines() const { return timelines_; }
 
  private:
   struct Peer {
@@ -110,6 +126,8 @@ class Endpoint {
   std::vector<Peer> peers_;
   std::atomic<Deadline> cutoff_{Deadline::max()};
   Stats stats_;
+  std::vector<std::atomic<uint64_t>> bytes_to_, told_;
+  std::vector<std::shared_ptr<Timeline>> timelines_;
   std::vector<std::unique_ptr<Proxy>> proxies_;
 };
 

@@ -22,6 +22,7 @@ Proxy::Proxy(Window& window, Losses& losses, std::unique_ptr<Transport> transpor
       channels_(index(window.shape().ranks, 0),
                 Channel{SendWindow(options.first_count), ReorderBuffer(options.first_count)}),
       lost_(window.shape().ranks),
+      timeline_(std::move(options.timeline)),
       wake_fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {
   acks_.reserve(channels_.size());
   thread_ = std::thread([this, cores = options.cores, vigil = options.vigil] {
@@ -56,14 +57,15 @@ void Proxy::run(Duration vigil) {
     // Acquires drain()'s release, so the step below sees every command pushed before it.
     const Phase phase = phase_.load(std::memory_order_acquire);
     if (phase == kStopping) return;
-    bool progress = step();
+    const bool traced = timeline_ && (timeline_->recording() || !span_.name.empty());
+    bool progress = traced ? traced_step() : step();
     if (phase == kDraining && !progress && !drain_reported_) {
       drain_reported_ = drained();
       if (drain_reported_) drained_.set_value();
       progress = transport_->flush();
     }
     if (!idler.should_sleep(progress)) continue;
-    transport_->wait(wake_fd_.get(), device_fifo_ ? 1ms : 1s);
+    transport_->wait(wake_fd_.get(), device_fifo_ || abandon_at_ ? 1ms : 1s);
     eventfd_t ignored;
     eventfd_read(wake_fd_.get(), &ignored);
     doorbell_.disarm();
@@ -77,6 +79,27 @@ bool Proxy::step() {
   return receive() || progress;
 }
 
+// A span lasts for as long as the steps do the same.
+bool Proxy::traced_step() {
+  const Deadline now = Clock::now();
+  const uint64_t writes = std::exchange(span_.writes, 0), bytes = std::exchange(span_.bytes, 0),
+                 arrivals = std::exchange(span_.arrivals, 0);
+  const bool progress = step();
+  std::string name = !timeline_->recording() ? ""
+                     : progress              ? "busy"
+                     : unsent_.empty()       ? ""
+                                             : concat("held back by rank ", unsent_.front().peer);
+  if (name != span_.name) {
+    if (!span_.name.empty())
+      timeline_->add({span_.name, span_.begin, now, writes, bytes, arrivals});
+    span_.name = std::move(name);
+    span_.begin = now;
+  } else {
+    span_.writes += writes, span_.bytes += bytes, span_.arrivals += arrivals;
+  }
+  return progress;
+}
+
 bool Proxy::send_commands() {
   if (unsent_.empty()) {
     size_t count = fifo_.pop(batch_);
@@ -87,7 +110,15 @@ bool Proxy::send_commands() {
   while (!unsent_.empty() && send_ordered(unsent_.front(), Immediate::kWrite)) {
     unsent_ = unsent_.subspan(1);
   }
-  return unsent_.size() != before;
+  if (unsent_.size() != before) {
+    abandon_at_.reset();
+    return true;
+  }
+  if (unsent_.empty() || !impatient_.load(std::memory_order_relaxed)) return false;
+  if (!abandon_at_) abandon_at_ = after(200ms);
+  if (Clock::now() < *abandon_at_) return false;
+  lose(unsent_.front().peer, "it stopped taking writes");
+  return true;
 }
 
 // Returns false if the command must wait for room.
@@ -109,6 +140,7 @@ bool Proxy::send_ordered(const Command& command, Immediate::Kind kind) {
     return false;
   }
   sending.sent();
+  ++span_.writes, span_.bytes += command.length * kUnit;
   return true;
 }
 
@@ -137,6 +169,7 @@ bool Proxy::receive() {
     }
   }
   if (count > 0) window_.doorbell().ring();
+  span_.arrivals += count;
   return count > 0;
 }
 

@@ -5,12 +5,14 @@
 #include <atomic>
 #include <future>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "proxy/fifo.h"
 #include "proxy/losses.h"
 #include "proxy/ordering.h"
+#include "proxy/timeline.h"
 #include "proxy/transport.h"
 #include "proxy/window.h"
 
@@ -27,6 +29,8 @@ class Proxy {
     // `vigil` after its last work, and from then on looks every millisecond.
     std::shared_ptr<Fifo> device_fifo;
     Duration vigil{};
+
+    std::shared_ptr<Timeline> timeline;  // Optional.
   };
 
   // `window` and `losses` must outlive the proxy. The thread starts at once.
@@ -45,6 +49,13 @@ class Proxy {
   // push. The thread goes on serving its peers until the destructor hangs up.
   std::future<void> drain();
 
+  // Any thread. From now on, a peer that holds the FIFO up for a moment gets nothing more, so that
+  // the others still hear why this rank is leaving.
+  void abandon_stalled_peers() {
+    impatient_.store(true, std::memory_order_relaxed);
+    wake();
+  }
+
  private:
   enum Phase { kServing, kDraining, kStopping };
 
@@ -58,6 +69,7 @@ class Proxy {
 
   void run(Duration vigil);
   bool step();
+  bool traced_step();
   bool send_commands();
   bool send_ordered(const Command& command, Immediate::Kind kind);
   bool send_acks();
@@ -81,11 +93,15 @@ class Proxy {
   std::vector<bool> lost_;
   std::vector<uint32_t> acks_;  // Indices of the channels that owe an acknowledgement.
   std::array<Command, 256> batch_;
-  std::span<const Command> unsent_;  // The part of `batch_` that flow control has held back.
+  std::span<const Command> unsent_;     // The part of `batch_` that flow control has held back.
+  std::optional<Deadline> abandon_at_;  // For the peer of its first command.
   std::array<Event, 256> events_;
+  const std::shared_ptr<Timeline> timeline_;
+  Span span_;  // It has a name only while it is traced.
 
   alignas(128) Doorbell doorbell_;
   alignas(128) std::atomic<Phase> phase_{kServing};
+  std::atomic<bool> impatient_{false};
   std::promise<void> drained_;
   bool drain_reported_ = false;
   Descriptor wake_fd_;

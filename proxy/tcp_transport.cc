@@ -88,7 +88,9 @@ class Inbox {
                        {reinterpret_cast<char*>(&next_) + received_, sizeof(next_) - received_}};
       const ssize_t result = readv(socket, parts, 2);
       if (result <= 0) {
-        if (result == 0 || !would_block()) events[count++] = {Event::kLost, peer};
+        if (result < 0 && would_block()) break;
+        events[count++] = {Event::kLost, peer};
+        if (result < 0 && is_silence(errno)) events[count - 1].cause = kSilentHost;
         break;
       }
       const size_t of_payload = std::min(static_cast<size_t>(result), payload_.size());
@@ -119,8 +121,10 @@ class Inbox {
 
 class TcpTransport final : public Transport {
  public:
-  TcpTransport(std::span<std::byte> window, std::vector<Descriptor> sockets)
+  TcpTransport(std::span<std::byte> window, std::vector<Descriptor> sockets,
+               std::chrono::seconds silence)
       : window_(window),
+        silence_(silence),
         connections_(sockets.size()),
         epoll_(checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll set")) {
     sending_.reserve(sockets.size());
@@ -165,6 +169,7 @@ class TcpTransport final : public Transport {
           connection.inbox.receive(connection.socket.get(), peer, window_, events.subspan(count));
       count += added;
       if (added > 0 && events[count - 1].kind != Event::kLanded) {
+        if (connection.silent) events[count - 1].cause = kSilentHost;
         watch(EPOLL_CTL_DEL, peer, 0);
         connection.socket = {};
       }
@@ -173,6 +178,7 @@ class TcpTransport final : public Transport {
   }
 
   void wait(int wake_fd, Duration at_most) override {
+    if (Clock::now() >= next_look_) hang_up_on_silent_hosts();
     pollfd files[] = {{epoll_.get(), POLLIN, 0}, {wake_fd, POLLIN, 0}};
     ::poll(files, 2, milliseconds_until(after(at_most)));
   }
@@ -183,7 +189,18 @@ class TcpTransport final : public Transport {
     Outbox outbox;
     Inbox inbox;
     bool full = false;  // The socket took less than it was offered, so wait() watches for room.
+    bool silent = false;
   };
+
+  // The receiving half then reports the loss.
+  void hang_up_on_silent_hosts() {
+    next_look_ = after(std::chrono::milliseconds(500));
+    for (Connection& connection : connections_) {
+      if (!connection.socket || !has_fallen_silent(connection.socket, silence_)) continue;
+      connection.silent = true;
+      shutdown(connection.socket.get(), SHUT_RDWR);
+    }
+  }
 
   void watch(int operation, uint32_t peer, uint32_t events) {
     epoll_event event{events, {.u32 = peer}};
@@ -192,6 +209,8 @@ class TcpTransport final : public Transport {
   }
 
   std::span<std::byte> window_;
+  const std::chrono::seconds silence_;
+  Deadline next_look_;
   std::vector<Connection> connections_;
   std::vector<uint32_t> sending_;  // The peers whose outbox is not empty.
   Descriptor epoll_;
@@ -200,8 +219,9 @@ class TcpTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> make_tcp_transport(std::span<std::byte> window,
-                                              std::vector<Descriptor> sockets) {
-  return std::make_unique<TcpTransport>(window, std::move(sockets));
+                                              std::vector<Descriptor> sockets,
+                                              std::chrono::seconds silence) {
+  return std::make_unique<TcpTransport>(window, std::move(sockets), silence);
 }
 
 }  // namespace uccl_ep

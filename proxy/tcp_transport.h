@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "proxy/descriptor.h"
+#include "proxy/liveness.h"
 #include "proxy/transport.h"
 
 namespace uccl_ep {
@@ -19,6 +20,7 @@ static_assert(sizeof(TcpFrame) == 16 && std::endian::native == std::endian::litt
 
 // `sockets[peer]` is connected and non-blocking, or empty if this transport does not reach `peer`.
 std::unique_ptr<Transport> make_tcp_transport(std::span<std::byte> window,
-                                              std::vector<Descriptor> sockets);
+                                              std::vector<Descriptor> sockets,
+                                              std::chrono::seconds silence = kDefaultSilence);
 
 }  // namespace uccl_ep

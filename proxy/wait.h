@@ -56,14 +56,14 @@ class Idler {
  public:
   explicit Idler(Doorbell& doorbell, Duration vigil = {}) : doorbell_(doorbell), backoff_(vigil) {}
 
-  // Call it after each look for work. If none is `expected` soon, it does not back off first.
-  bool should_sleep(bool found_work, bool expected = true) {
+  // Call it after each look for work.
+  bool should_sleep(bool found_work) {
     if (found_work) {
       if (std::exchange(armed_, false)) doorbell_.disarm();
       backoff_.reset();
       return false;
     }
-    if (expected && backoff_.pause()) return false;
+    if (backoff_.pause()) return false;
     armed_ = !armed_;
     if (armed_) doorbell_.arm();
     return !armed_;

@@ -53,6 +53,7 @@ void Window::allocate(uint64_t bytes) const {
 void Window::map() {
   void* base = mmap(nullptr, shape_.bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
   checked(base == MAP_FAILED ? -1 : 0, "map a window of ", shape_.bytes(), " bytes");
+  madvise(base, shape_.bytes(), MADV_DONTFORK);  // Or a child would keep the memory in use.
   base_ = static_cast<std::byte*>(base);
 }
 

@@ -32,4 +32,4 @@ def loop(group, x):
 def test_only_calls_that_data_puts_in_order(open_group, program, alone):
     group = open_group()
     text = jax.jit(lambda x: program(group, x)).lower(X).compile().as_text()
-    assert "".join(sorted(re.findall(r'site = "[^"]{40}(\d)\d{7}"', text))) == alone
+    assert "".join(sorted(re.findall(r'site = "[^"]{40}(\d)\d{7}', text))) == alone

@@ -44,7 +44,7 @@ def script(tmp_path):
 
 
 def test_one_failure_ends_every_process(script):
-    output = launch(2, script, "--fail", "-n", "a b", status=1, timeout=100)
+    output = launch(2, "--grace", 2, script, "--fail", "-n", "a b", status=1, timeout=100)
     assert "[1] KeyError: 'on purpose'" in output
     assert "process 1 failed with status 1" in output
     assert output.count("['--fail', '-n', 'a b']") == 2
@@ -106,6 +106,7 @@ def test_bad_arguments(capsys, arguments, message):
         ("--routing uniform --suite exchange --on simt --ranks 1", ["exchange"]),
     ],
 )
+@pytest.mark.slow
 def test_bench_writes_tables_and_json(tmp_path, options, suites):
     out = tmp_path / "out.json"
     small = f"--tokens 8 --hidden 64 --top-k 2 --experts 8 --repeats 1 {options}".split()

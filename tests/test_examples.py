@@ -14,6 +14,7 @@ def test_quickstart():
     assert "gradient float32[8@expert,64,128]" in python(QUICKSTART)
 
 
+@pytest.mark.slow
 def test_training_runs():
     output = python(TRAIN, "--steps", 2, "--batch", 2, "--sample", 0, "--devices", 2)
     assert "held-out loss: model" in output

@@ -124,7 +124,7 @@ def test_calls_get_their_site_numbers(open_gpus):
     compiled = (
         jax.jit(functools.partial(layer, open_gpus())).lower(X, IDS, WEIGHTS, SCALES).compile()
     )
-    sites = re.findall(r'site = "[^"]*?(\d{7})"', compiled.as_text())
+    sites = re.findall(r'site = "[^"]{41}(\d{7})', compiled.as_text())
     assert sorted(map(int, sites)) == [0, 1]
 
 

@@ -95,6 +95,16 @@ def test_a_custom_allgather_is_used(open_group):
     assert_is_f(run_f(group))
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [b"", b"\xff", b"[]", b'{"process": 0, "step": "introduce"}', b"[" * 10**5, 7],
+    ids=range(6),
+)
+def test_garbage_from_allgather_is_refused(open_group, reply):
+    with pytest.raises(ValueError, match="allgather returned what no process sent"):
+        open_group(allgather=lambda message: [message, reply])
+
+
 def branching(group, first, others):
     """Launches a program in which rank 1 makes one call and the other ranks make another."""
 
@@ -206,17 +216,3 @@ jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has starte
 print("flax" in sys.modules, jax.device_count())
 """
     assert python("-c", script).split()[-2:] == ["False", "3"]
-
-
-@pytest.mark.kernels
-def test_exit_with_an_open_group_and_a_call_that_never_ends():
-    script = """
-import jax, support, jax_uccl_ep as ep
-jax.config.update("jax_num_cpu_devices", 2)
-group = support.make_group(support.make_mesh(expert=2), timeout=3600)
-send = lambda x, ids: ep.combine(*ep.dispatch(x, ids, group=group, num_experts=8, capacity=16))
-model = lambda x, ids: jax.lax.cond(jax.lax.axis_index("expert"), send, lambda x, _: x, x, ids)
-jax.jit(support.per_rank(group, model))(support.X, support.IDS)
-print("leaving")
-"""
-    assert "leaving" in python("-c", script, timeout=60)

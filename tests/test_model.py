@@ -24,6 +24,7 @@ def search(folder, tokens, lanes, size, *flags):
 
 @pytest.mark.parametrize("direction", ["SCATTER", "GATHER"])
 @pytest.mark.parametrize(("tokens", "lanes", "size"), [(3, 2, 1), (3, 1, 3)])
+@pytest.mark.slow
 def test_no_deadlock_and_no_wrong_record(tmp_path, direction, tokens, lanes, size):
     output = search(tmp_path, tokens, lanes, size, direction)
     assert "errors: 0" in output

@@ -125,5 +125,6 @@ def test_each_stage_rounds_to_the_wires_type(open_group, mode, wire_dtype, total
 
 
 @pytest.mark.one_backend
+@pytest.mark.slow
 def test_64_ranks_and_65536_experts_with_top_64():
     assert "done" in python(SCRIPTS / "many_ranks.py")

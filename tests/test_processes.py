@@ -26,22 +26,31 @@ def test_slices_across_processes_and_a_mesh_of_one_process():
     play("slices_and_subsets", devices=2)
 
 
+@pytest.mark.slow
 def test_slow_is_not_dead():
     play("late")
 
 
+@pytest.mark.slow
 def test_a_process_that_ends_first_finishes_its_part():
     play("early_exit")
 
 
+def test_threads_may_outlive_the_script():
+    assert launch(2, SCENARIOS, "outlived").count("] trained") == 2
+
+
+@pytest.mark.slow
 def test_check_waits_for_a_program_with_one_device_in_each_process():
     play("slow_overflow")
 
 
+@pytest.mark.slow
 def test_a_group_can_be_made_after_an_attempt_has_timed_out():
     play("retry")
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_on_one_core():
     def job():
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # This thread and its children.
@@ -57,10 +66,16 @@ def test_processes_that_disagree():
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
-@pytest.mark.parametrize(("how", "status"), [("exit", 0), ("stop", 7)])
-def test_a_lost_process_is_named(transport, how, status):
-    output = launch(2, SCENARIOS, "lost", transport, how, status=status)
-    assert "[0] done" in output, output
+def test_a_killed_process_is_named_and_the_others_go_on(transport):
+    output = launch(3, "--grace", 200, SCENARIOS, "lost", transport, "kill", status=128 + 9)
+    assert output.count("] done") == 2, output
+    assert "the others were ended" not in output
+
+
+@pytest.mark.slow
+def test_a_stopped_process_is_named_at_the_timeout():
+    output = launch(2, "--grace", 0.1, SCENARIOS, "lost", "tcp", "stop", status=7)
+    assert "[1] done" in output, output
 
 
 @contextlib.contextmanager

@@ -17,6 +17,11 @@ constexpr auto kLookInterval = 200ms;       // How soon an ended process or a de
 constexpr auto kDeviceLookInterval = 10ms;  // The same for a kernel's error word.
 constexpr auto kPollInterval = 100us;
 constexpr auto kFailureLinger = 1s;
+constexpr auto kLongStall = 1s;
+
+// There is a limit because a peer may be in one of XLA's collectives, which the driver's thread
+// would run next.
+constexpr auto kDriveTime = 10ms;
 
 // Only the leader knows who is late, so the others leave it this long to speak first.
 constexpr auto kLeaderGrace = 2s;
@@ -27,22 +32,24 @@ struct Farewell {
 };
 static_assert(sizeof(Farewell) == WindowLayout::kFarewellBytes);
 
-std::string list_ranks(const std::vector<uint32_t>& ranks) {
-  constexpr size_t kMost = 16;
-  std::string text;
-  for (size_t i = 0; i < std::min(ranks.size(), kMost); ++i) {
-    text += concat(i > 0 ? ", " : "", "rank ", ranks[i]);
-  }
-  return ranks.size() > kMost ? concat(text, " and ", ranks.size() - kMost, " more") : text;
-}
-
 }  // namespace
 
-Engine::Engine(cpu::Rings rings, Endpoint& endpoint, gpu::Rank* device, Options options,
-               Listeners listeners)
+template <typename Work>
+void Engine::or_fail(Work work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    if (!is_ending_.load(std::memory_order_relaxed)) listeners_.on_failure(error.what());
+    fail(error.what());
+  }
+}
+
+Engine::Engine(cpu::Rings rings, Endpoint& endpoint, gpu::Rank* device, Recorder& recorder,
+               Options options, Listeners listeners)
     : endpoint_(endpoint),
       doorbell_(endpoint.window()->doorbell()),
       device_(device),
+      recorder_(recorder),
       options_(options),
       listeners_(std::move(listeners)),
       rings_(std::move(rings)),
@@ -50,12 +57,8 @@ Engine::Engine(cpu::Rings rings, Endpoint& endpoint, gpu::Rank* device, Options 
       thread_([this] {
         set_up_thread("ep-engine", endpoint_.options().proxy.cores);
         std::fesetenv(FE_DFL_ENV);  // The creator may flush subnormals to zero.
-        try {
-          run();
-        } catch (const std::exception& error) {
-          if (!is_ending_.load(std::memory_order_relaxed)) listeners_.on_failure(error.what());
-          fail(error.what());
-        }
+        Wheel wheel(wheel_);
+        or_fail([&] { run(wheel); });
         wind_up();
       }) {}
 
@@ -64,18 +67,48 @@ Engine::~Engine() {
   join();
 }
 
-void Engine::submit(Call call) {
+Engine::Wheel Engine::submit(Call call) {
   if (!call.site) {
     throw Error("a call has no site number: its program was compiled before any Group existed");
   }
+  std::string text = call.describe_in_full();
   std::unique_lock lock(mutex_);
   if (ending_) {
     lock.unlock();
-    return call.complete(ending_->error);
+    call.complete(ending_->error);
+    return {};
   }
+  call.entry = recorder_.add(std::move(text));
+  const bool may_drive = !device_ && call.site->alone() && inbox_.empty();
   inbox_.push_back(std::move(call));
   has_mail_.store(true, std::memory_order_relaxed);  // The mutex and the doorbell order these.
+  Wheel wheel(wheel_, std::defer_lock);
+  if (may_drive && wheel.try_lock() && !busy()) return wheel;
   lock.unlock();
+  wake();
+  return {};
+}
+
+void Engine::drive(Wheel) {
+  std::fenv_t environment;
+  std::fegetenv(&environment);
+  std::fesetenv(FE_DFL_ENV);
+  or_fail([&] {
+    const Deadline limit = after(kDriveTime);
+    Idler idler(doorbell_);
+    do {
+      if (idler.should_sleep(step())) sleep(limit - Clock::now());
+    } while (busy() && !is_ending_.load(std::memory_order_relaxed) && Clock::now() < limit);
+  });
+  std::fesetenv(&environment);
+  if (!busy()) return;
+  cpu::row_kernels().fence();  // For the stores that this thread has streamed.
+  has_mail_.store(true, std::memory_order_relaxed);
+  wake();
+}
+
+void Engine::wake() {
+  mail_bell_.ring();
   doorbell_.ring();
 }
 
@@ -93,43 +126,55 @@ void Engine::end(Ending ending) {
     if (ending_) return;
     ending_ = std::move(ending);
     if (device_) device_->abort(ending_->error);
+    if (ending_->failed) endpoint_.abandon_stalled_peers();
     endpoint_.wait_no_later_than(after(ending_->linger));
   }
   is_ending_.store(true, std::memory_order_relaxed);
-  doorbell_.ring();
+  wake();
 }
 
-void Engine::run() {
+void Engine::run(Wheel& wheel) {
   Idler idler(doorbell_);
   while (!is_ending_.load(std::memory_order_relaxed)) {
-    if (options_.sequenced) {
-      // Between calls it sleeps at once: a core that looks busy gets none of XLA's threads.
-      const bool progress = step();
-      if (!idler.should_sleep(progress, !calls_.empty())) continue;
-    }
+    const bool progress = options_.sequenced && step();
+    if ((progress || busy()) && !idler.should_sleep(progress)) continue;
     watch_peers();
     watch_deadline();
-    sleep();
+    busy() ? sleep(device_ ? kDeviceLookInterval : kLookInterval) : rest(wheel);
   }
 }
 
-void Engine::sleep() {
-  // With the doorbell armed, the proxy would make a system call for each arrival, to no purpose.
-  if (!options_.sequenced) return std::this_thread::sleep_for(kDeviceLookInterval);
-  if (device_) return doorbell_.sleep(kDeviceLookInterval);
-  doorbell_.sleep(exchange_ && options_.quiet_peers ? Duration(kPollInterval) : kLookInterval);
+void Engine::sleep(Duration at_most) {
+  doorbell_.sleep(exchange_ && options_.quiet_peers ? Duration(kPollInterval) : at_most);
+}
+
+// It does not spin first: a core that looks busy gets none of XLA's threads.
+void Engine::rest(Wheel& wheel) {
+  wheel.unlock();
+  mail_bell_.arm();
+  if (!has_mail_.load(std::memory_order_relaxed) && !is_ending_.load(std::memory_order_relaxed)) {
+    mail_bell_.sleep(device_ ? kDeviceLookInterval : kLookInterval);
+  }
+  wheel.lock();
 }
 
 bool Engine::step() {
   bool progress = admit();
   progress |= sequencer_.poll();
   if (!exchange_) {
-    const std::optional<Site> site = sequencer_.take_grant();
-    if (!site) return progress;
-    running_ = calls_.find(*site);
+    const std::optional<Post> grant = sequencer_.take_grant();
+    if (!grant) {
+      if (!calls_.empty()) note_stall();
+      return progress;
+    }
+    note_progress(grant->rank == rings_.rank() ? std::nullopt : std::optional(grant->rank));
+    running_ = calls_.find(grant->site);
     if (running_ == calls_.end()) throw Error("rank 0 granted a call that was never posted");
     launch(running_->second);
-  } else if (!exchange_->advance()) {
+  } else if (exchange_->advance()) {
+    note_progress();
+  } else {
+    note_stall();
     return progress;
   }
   last_progress_ = Clock::now();
@@ -137,8 +182,22 @@ bool Engine::step() {
   return true;
 }
 
+// Whom a grant was waiting for is known only once it comes.
+void Engine::note_stall() {
+  if (std::exchange(stalled_, true)) return;
+  recorder_.begin_wait(exchange_ ? exchange_->awaited() : std::vector<uint32_t>());
+}
+
+void Engine::note_progress(std::optional<uint32_t> awaited) {
+  if (std::exchange(stalled_, false)) recorder_.end_wait(awaited);
+}
+
 void Engine::launch(Call& call) {
-  if (device_) return device_->launch(call.operation, call.describe(), device_->stream());
+  recorder_.update(call.entry, device_ ? Recorder::kLaunched : Recorder::kRunning);
+  stall_reported_ = false;
+  if (device_) {
+    return device_->launch(call.operation, call.describe(), device_->stream(), call.source);
+  }
   exchange_ =
       cpu::make_exchange({rings_, calls(), call.describe(), listeners_.on_fault}, call.operation);
   exchange_->start();
@@ -147,6 +206,7 @@ void Engine::launch(Call& call) {
 void Engine::finish_running() {
   exchange_.reset();
   finished_.fetch_add(1, std::memory_order_relaxed);
+  if (!device_) recorder_.update(running_->second.entry, Recorder::kFinished);
   auto complete = std::move(calls_.extract(running_).mapped().complete);
   if (!device_) return complete("");
   // A rank outlives what is on its stream.
@@ -160,18 +220,23 @@ bool Engine::admit() {
   if (!has_mail_.load(std::memory_order_relaxed)) return false;
   // The leader's own arrival must not restart the wait of a rank that came earlier.
   if (calls_.empty() && !sequencer_.longest_unready()) last_progress_ = Clock::now();
-  std::vector<Site> sites;
+  std::vector<Post> posts;
   {
     const std::lock_guard lock(mutex_);
     has_mail_.store(false, std::memory_order_relaxed);
     for (Call& call : inbox_) {
-      sites.push_back(*call.site);
-      calls_.emplace(sites.back(), std::move(call));
+      posts.push_back(post_of(call));
+      calls_.emplace(posts.back().site, std::move(call));
     }
     inbox_.clear();
   }
-  for (const Site& site : sites) sequencer_.post(site);
+  for (const Post& post : posts) sequencer_.post(post);
   return true;
+}
+
+Post Engine::post_of(const Call& call) const {
+  return Post::of(*call.site, finished_.load(std::memory_order_relaxed), call.description,
+                  call.source);
 }
 
 void Engine::watch_peers() {
@@ -208,30 +273,38 @@ void Engine::watch_peers() {
 void Engine::watch_deadline() {
   const Duration timeout = endpoint_.options().timeout, idle = Clock::now() - last_progress_;
   const auto time_out = [&](const std::vector<uint32_t>& ranks, const std::string& what) {
-    throw failures::timeout(timeout, list_ranks(ranks), what);
+    if (stalled_) recorder_.blame(ranks);
+    throw failures::timeout(timeout, failures::list_ranks(ranks), what);
   };
+  if (exchange_ && running_->first.alone() && idle > kLongStall &&
+      !std::exchange(stall_reported_, true)) {
+    sequencer_.report_stall(post_of(running_->second));
+  }
   if (idle < timeout) return;
   if (exchange_) {
-    time_out(exchange_->awaited(), "in " + running_->second.describe());
+    time_out(exchange_->awaited(), "in " + running_->second.describe_in_full());
   } else if (const auto unready = sequencer_.longest_unready()) {
     if (Clock::now() - unready->since < timeout) return;
-    time_out(unready->missing, concat("to reach ", unready->site.describe()));
+    time_out(unready->missing, concat("to reach ", unready->first.describe()));
   } else if (!calls_.empty() && idle >= timeout + kLeaderGrace) {
-    time_out({Sequencer::kLeader}, concat("to reach ", calls_.begin()->first.describe()));
+    time_out({Sequencer::kLeader}, concat("to reach ", post_of(calls_.begin()->second).describe()));
   }
 }
 
 void Engine::wind_up() {
-  std::vector<Call> unposted;
+  std::vector<Call> unfinished;
   {
     const std::lock_guard lock(mutex_);
-    unposted.swap(inbox_);
+    unfinished.swap(inbox_);
   }
   exchange_.reset();
   cpu::row_kernels().fence();  // No streamed store may land after XLA has taken its buffers back.
-  for (auto& [site, call] : calls_) call.complete(ending_->error);
-  for (Call& call : unposted) call.complete(ending_->error);
-  calls_.clear();
+  note_progress();
+  for (auto& [site, call] : std::exchange(calls_, {})) unfinished.push_back(std::move(call));
+  for (Call& call : unfinished) {
+    recorder_.update(call.entry, Recorder::kFailed);
+    call.complete(ending_->error);
+  }
 
   Farewell farewell{calls(), {}};
   if (ending_->failed) ending_->error.copy(farewell.error, sizeof(farewell.error) - 1);

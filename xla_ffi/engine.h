@@ -1,6 +1,8 @@
 // A rank's own thread: runs its calls in the agreed order, and ends them all on any failure.
 //
-// If the rank has a device it launches them there. If XLA's stream orders them, it only watches.
+// The thread that submits a call may run the first moments of it, which saves a short call two
+// changes of thread. If the rank has a device the engine launches the calls there. If XLA's
+// stream orders them, it only watches.
 #pragma once
 
 #include <atomic>
@@ -12,6 +14,7 @@
 
 #include "xla_ffi/cpu/exchange.h"
 #include "xla_ffi/gpu/rank.h"
+#include "xla_ffi/recorder.h"
 #include "xla_ffi/sequencer.h"
 
 namespace uccl_ep {
@@ -24,10 +27,14 @@ struct Call {
   // Called exactly once, with an error or an empty string. It must not block.
   std::function<void(const std::string& error)> complete;
 
+  std::string source;  // The file and line, if they are known.
+  uint64_t entry = 0;  // In its rank's recorder.
+
   // What must be the same on every rank.
   std::string describe() const {
     return site ? concat(description, " at ", site->describe()) : description;
   }
+  std::string describe_in_full() const { return with_source(describe(), source); }
 };
 
 class Engine {
@@ -37,7 +44,7 @@ class Engine {
     bool quiet_peers = false;  // Whether some write from a device, and so ring no doorbell.
   };
 
-  // Both are called on the engine's thread.
+  // Both are called by the thread that has the wheel.
   struct Listeners {
     // For one that this engine found or was told of, before it completes any call with it.
     std::function<void(const std::string&)> on_failure;
@@ -45,12 +52,19 @@ class Engine {
   };
 
   // `device` is null for the CPU kernels.
-  Engine(cpu::Rings rings, Endpoint& endpoint, gpu::Rank* device, Options options,
-         Listeners listeners);
+  Engine(cpu::Rings rings, Endpoint& endpoint, gpu::Rank* device, Recorder& recorder,
+         Options options, Listeners listeners);
   ~Engine();
 
-  // The rest may be called from any thread.
-  void submit(Call call);
+  // The right to run the rank's calls. The engine does not end while another thread has it.
+  using Wheel = std::unique_lock<std::mutex>;
+
+  // The rest may be called from any thread. If this gives the wheel, pass that to drive(), holding
+  // no lock that a listener takes.
+  [[nodiscard]] Wheel submit(Call call);
+
+  // Runs the call until it ends or the time is up, and leaves the rest to the engine's thread.
+  void drive(Wheel wheel);
 
   // Ends all calls, present and future, with `error`, and passes it on to the peers.
   void fail(const std::string& error);
@@ -72,12 +86,20 @@ class Engine {
     Duration linger;
   };
 
-  void run();
+  template <typename Work>
+  void or_fail(Work work);
+  void run(Wheel& wheel);
+  bool busy() const { return !calls_.empty() || sequencer_.has_unsent(); }
   bool step();
   void launch(Call& call);
   void finish_running();
   bool admit();
-  void sleep();
+  Post post_of(const Call& call) const;
+  void note_stall();
+  void note_progress(std::optional<uint32_t> awaited = std::nullopt);
+  void sleep(Duration at_most);
+  void rest(Wheel& wheel);
+  void wake();
   void watch_peers();
   void watch_deadline();
   void end(Ending ending);
@@ -86,6 +108,7 @@ class Engine {
   Endpoint& endpoint_;
   Doorbell& doorbell_;
   gpu::Rank* const device_;
+  Recorder& recorder_;
   const Options options_;
   const Listeners listeners_;
 
@@ -95,7 +118,9 @@ class Engine {
   std::atomic<bool> has_mail_{false}, is_ending_{false};
   std::atomic<uint64_t> finished_{0};  // Or handed to the device.
 
-  // The engine's thread alone uses these.
+  Doorbell mail_bell_;  // For when there are no calls, and nothing from a peer is urgent.
+
+  std::mutex wheel_;  // Guards these.
   cpu::Rings rings_;
   Sequencer sequencer_;
   std::multimap<Site, Call> calls_;  // Posted or running.
@@ -103,6 +128,7 @@ class Engine {
   std::unique_ptr<cpu::Exchange> exchange_;
   std::map<uint32_t, uint64_t> departed_;  // How many calls each peer that left had finished.
   Deadline last_progress_, next_look_;
+  bool stalled_ = false, stall_reported_ = false;
 
   std::thread thread_;
 };

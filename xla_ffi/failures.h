@@ -1,6 +1,8 @@
 // The wording of the failures that both kinds of kernel can meet.
 #pragma once
 
+#include <algorithm>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -13,6 +15,17 @@ namespace uccl_ep::failures {
 inline std::string_view text_of(const Signature& signature) {
   const std::string_view all(signature.text, sizeof(signature.text) - 1);
   return all.substr(0, all.find('\0'));
+}
+
+inline constexpr size_t kMostListed = 16;
+
+// `unlisted` more are known only by their number.
+inline std::string list_ranks(std::span<const uint32_t> ranks, size_t unlisted = 0) {
+  const size_t listed = std::min(ranks.size(), kMostListed),
+               more = ranks.size() - listed + unlisted;
+  std::string text;
+  for (size_t i = 0; i < listed; ++i) text += concat(i > 0 ? ", " : "", "rank ", ranks[i]);
+  return more > 0 ? concat(text, " and ", more, " more") : text;
 }
 
 inline Error disagreement(uint32_t rank, const Signature& ours, uint32_t peer,

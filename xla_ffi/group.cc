@@ -29,6 +29,7 @@ Group::Group(Options options) : options_(std::move(options)) {
   if (layout().relays != Hosts::count(options_.hosts)) throw Error("the layout is for other hosts");
   for (auto& [position, seat] : std::exchange(options_.seats, {})) {
     Member& member = members_[position];
+    member.recorder = std::make_shared<Recorder>(layout().ranks);
     Endpoint::Options endpoint = options_.endpoint;
     endpoint.shape = {layout().ranks, layout().channels(), layout().data_bytes()};
     endpoint.proxy.cores = seat.cores;
@@ -83,6 +84,7 @@ std::optional<Rdma::Registration> Group::registration(uint32_t position) const {
 
 Group::Reached Group::connect(const std::map<uint32_t, std::vector<Link>>& links,
                               Duration patience) {
+  const std::lock_guard connecting(lifecycle_);
   const Deadline deadline = after(patience);
   std::vector<std::future<void>> attempts;
   for (auto& [position, member] : members_) {
@@ -149,7 +151,7 @@ Group::Reached Group::start(const Reached& reached) {
     };
     member.engine = std::make_unique<Engine>(
         cpu::Rings(*member.endpoint, layout(), hosts_at(position)), *member.endpoint,
-        member.device.get(), options_.engine,
+        member.device.get(), *member.recorder, options_.engine,
         Engine::Listeners{on_failure, [this](const RoutingFault& fault) { report(fault); }});
   }
   return mutual;
@@ -189,25 +191,39 @@ Group::Member& Group::member_at(uint32_t position) {
 
 void Group::submit(uint32_t position, Call call) {
   if (options_.engine.sequenced) {
-    const std::lock_guard lock(mutex_);
-    return member_at(position).engine->submit(std::move(call));
+    std::unique_lock lock(mutex_);
+    Engine& engine = *member_at(position).engine;
+    Engine::Wheel wheel = engine.submit(std::move(call));
+    lock.unlock();
+    if (wheel) engine.drive(std::move(wheel));
+    return;
   }
   // As on a GPU, a kernel that gives up leaves NaN, and the program goes on.
-  const std::shared_ptr<gpu::Rank> rank = rank_at(position);
-  rank->launch(call.operation, call.describe(), rank->stream());
+  const std::shared_ptr<gpu::Rank> rank = launch_at(position, call, std::nullopt);
   rank->device().then(
       [&device = rank->device(), complete = call.complete] { complete(device.crash()); },
       rank->stream());
 }
 
-// No lock is held while a kernel is launched. That can block until the device has caught up, which
-// may be waiting for the next device's launch.
 void Group::launch(int ordinal, const Call& call, void* stream, bool capturable) {
   const uint32_t position = position_on(ordinal);
-  const std::shared_ptr<gpu::Rank> rank = rank_at(position);
   // Devices capture at different times and replay with no host code, so they cannot meet.
-  capturable ? rank->allow_capture() : meet_before_launch(position);
-  rank->launch(call.operation, call.describe(), stream);
+  capturable ? rank_at(position)->allow_capture() : meet_before_launch(position);
+  launch_at(position, call, stream);
+}
+
+// No lock is held while a kernel is launched. That can block until the device has caught up, which
+// may be waiting for the next device's launch.
+std::shared_ptr<gpu::Rank> Group::launch_at(uint32_t position, const Call& call,
+                                            std::optional<void*> stream) {
+  std::unique_lock lock(mutex_);
+  const auto rank = member_at(position).device;
+  const auto recorder = member_at(position).recorder;
+  lock.unlock();
+  const std::string description = call.describe();
+  recorder->update(recorder->add(with_source(description, call.source)), Recorder::kLaunched);
+  rank->launch(call.operation, description, stream.value_or(rank->stream()), call.source);
+  return rank;
 }
 
 uint32_t Group::position_on(int ordinal) {
@@ -290,27 +306,6 @@ std::optional<RoutingFault> Group::take_fault() {
     if (!fault_) fault_ = fault;
   }
   return std::exchange(fault_, std::nullopt);
-}
-
-std::map<std::string, uint64_t> Group::stats() const {
-  const std::lock_guard lock(mutex_);
-  if (!final_stats_.empty()) return final_stats_;
-  uint64_t calls = 0, commands = 0, direct = 0, network = 0, held = 0;
-  for (const auto& [position, member] : members_) {
-    const Endpoint::Stats& sent = member.endpoint->stats();
-    const gpu::Totals device = member.device ? member.device->totals() : gpu::Totals{};
-    calls += member.engine ? member.engine->calls() : 0;
-    commands += sent.commands + device.commands;
-    direct += sent.bytes_direct + device.bytes_direct;
-    network += sent.bytes_network + device.bytes_network;
-    held += member.device ? member.device->windows().bytes_held()
-                          : member.endpoint->window()->shape().bytes();
-  }
-  return {{"calls", calls},
-          {"commands", commands},
-          {"bytes_direct", direct},
-          {"bytes_network", network},
-          {"bytes_held", held}};
 }
 
 namespace {

@@ -87,16 +87,25 @@ class Group : public std::enable_shared_from_this<Group> {
 
   std::map<std::string, uint64_t> stats() const;
 
+  // By position, until close(). Devices have `patience` to answer.
+  std::map<uint32_t, RankRecord> records(Duration patience);
+
+  // As Timeline::take(), for each position: its own thread's spans, and then each proxy's.
+  std::map<uint32_t, std::vector<std::vector<Span>>> take_spans(bool go_on);
+
  private:
   struct Member {
     std::shared_ptr<gpu::Rank> device;
     std::unique_ptr<Endpoint> endpoint;
+    std::shared_ptr<Recorder> recorder;
     std::unique_ptr<Engine> engine;
     uint64_t launches = 0;
   };
 
   std::vector<uint32_t> hosts_at(uint32_t position) const;
   std::vector<uint32_t> reach_neighbours(uint32_t position, const std::vector<Link>& links);
+  std::shared_ptr<gpu::Rank> launch_at(uint32_t position, const Call& call,
+                                       std::optional<void*> stream);
   uint32_t position_on(int ordinal);
   void meet_before_launch(uint32_t position);
   Member& member_at(uint32_t position);
@@ -104,7 +113,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void fail_locked(const std::string& error);
 
   Options options_;
-  std::mutex lifecycle_;  // Held by close(), which engines must not wait for.
+  std::mutex lifecycle_;  // Held by connect() and close(), which engines must not wait for.
   std::map<std::string, uint64_t> final_stats_;
 
   mutable std::mutex mutex_;

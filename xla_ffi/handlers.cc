@@ -30,10 +30,15 @@ ffi::Error to_xla(const std::string& error) {
 std::function<void(const std::string&)> completion_of(const ffi::Promise& promise) {
   std::fenv_t environment;
   std::fegetenv(&environment);
-  return [=](const std::string& error) {
-    run_on_spare_thread([=, promise = promise]() mutable {
-      std::fesetenv(&environment);
+  return [=, handler = std::this_thread::get_id()](const std::string& error) {
+    auto settle = [error, promise = promise]() mutable {
       error.empty() ? promise.SetAvailable() : promise.SetError(to_xla(error));
+    };
+    // Still inside the handler, XLA does not have the future yet, so nothing follows from this.
+    if (std::this_thread::get_id() == handler) return settle();
+    run_on_spare_thread([=]() mutable {
+      std::fesetenv(&environment);
+      settle();
     });
   };
 }

@@ -7,6 +7,8 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <future>
+#include <thread>
 
 #include "proxy/rdma/wire.h"
 #include "xla_ffi/cpu/dispatch.h"
@@ -15,6 +17,7 @@
 #include "xla_ffi/group.h"
 #include "xla_ffi/grouped_matmul.h"
 #include "xla_ffi/handlers.h"
+#include "xla_ffi/interrupts.h"
 #include "xla_ffi/loopback.h"
 #include "xla_ffi/probes.h"
 
@@ -25,12 +28,29 @@ namespace uccl_ep {
 namespace {
 
 // Raised with every change to these bindings or to the handlers' signatures.
-constexpr int kAbiVersion = 6;
+constexpr int kAbiVersion = 7;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 Duration seconds(double count) {
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(count));
+}
+
+// Runs `work` on a thread of its own, and returns its result, or null if that takes until
+// `deadline`. Ctrl-C raises at once. In both cases the work goes on to its own end.
+template <typename Work>
+auto interruptibly(Work work, Deadline deadline = Deadline::max()) {
+  std::packaged_task task(std::move(work));
+  auto result = task.get_future();
+  std::thread(std::move(task)).detach();
+  for (;;) {
+    if (const nb::gil_scoped_release released;
+        result.wait_for(std::chrono::milliseconds(20)) == std::future_status::ready) {
+      return std::optional(result.get());
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (Clock::now() > deadline) return decltype(std::optional(result.get()))();
+  }
 }
 
 void bind_layout(nb::module_& module) {
@@ -64,6 +84,7 @@ void bind_layout(nb::module_& module) {
     return record.bytes;
   });
   module.def("fp8_bytes", [](size_t channels) { return Fp8Row{channels}.bytes(); });
+  module.attr("DEFAULT_SILENCE") = kDefaultSilence.count();
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("MAX_DEVICE_ARRAYS") = gpu::kMaxArrays;
   module.attr("MAX_BLOCK_THREADS") = gpu::kMaxThreads;
@@ -72,6 +93,7 @@ void bind_layout(nb::module_& module) {
   module.attr("MAX_BUFFER_BYTES") = kMaxWindowBytes / 2;
   module.attr("SITE_NAME_CHARS") = Site::kNameChars;
   module.attr("SITE_NUMBER_CHARS") = Site::kNumberChars;
+  module.attr("SITE_SOURCE_CHARS") = Site::kSourceChars;
 }
 
 // A Device that Python holds, but that other threads can drop without the GIL.
@@ -145,13 +167,15 @@ void bind_rdma(nb::module_& module) {
 std::shared_ptr<Group> make_group(const WindowLayout& layout, uint32_t slices,
                                   std::map<uint32_t, Group::Seat> seats, const nb::bytes& token,
                                   std::string listen_host, uint32_t proxy_threads, double timeout,
-                                  uint64_t first_count, std::optional<uint64_t> shuffle_seed,
-                                  bool sequenced, bool quiet_peers, uint32_t max_blocks,
-                                  std::string name, std::vector<std::vector<uint32_t>> hosts) {
+                                  uint32_t silence, uint64_t first_count,
+                                  std::optional<uint64_t> shuffle_seed, bool sequenced,
+                                  bool quiet_peers, uint32_t max_blocks, std::string name,
+                                  std::vector<std::vector<uint32_t>> hosts) {
   Endpoint::Options endpoint{.listen_host = std::move(listen_host),
                              .proxy_threads = proxy_threads,
                              .proxy = {.first_count = first_count},
                              .timeout = seconds(timeout),
+                             .silence = std::chrono::seconds(silence),
                              .shuffle_seed = shuffle_seed};
   if (token.size() != sizeof(Token)) throw Error("a token has ", sizeof(Token), " bytes");
   std::memcpy(endpoint.token.data(), token.data(), sizeof(Token));
@@ -164,6 +188,43 @@ std::shared_ptr<Group> make_group(const WindowLayout& layout, uint32_t slices,
                                                 max_blocks,
                                                 std::move(name),
                                                 std::move(hosts)});
+}
+
+// Times are the nanoseconds of time.monotonic_ns().
+void bind_records(nb::module_& module) {
+  using Entry = Recorder::Entry;
+  const auto time = []<typename T>(Deadline T::* member) {
+    return [=](const T& value) { return (value.*member).time_since_epoch().count(); };
+  };
+  static_assert(std::is_same_v<Duration, std::chrono::nanoseconds>);
+  nb::class_<Entry>(module, "Entry")
+      .def_ro("text", &Entry::text)
+      .def_ro("number", &Entry::number)
+      .def_prop_ro("state",
+                   [](const Entry& entry) {
+                     return std::array{"queued", "running", "finished", "failed",
+                                       "launched"}[entry.state];
+                   })
+      .def_prop_ro("submitted", time(&Entry::submitted))
+      .def_prop_ro("changed", time(&Entry::changed));
+  nb::class_<PeerRecord>(module, "PeerRecord")
+      .def_ro("bytes_sent", &PeerRecord::bytes_sent)
+      .def_prop_ro("waited", [](const PeerRecord& record) { return record.waited.count(); })
+      .def_ro("told", &PeerRecord::told)
+      .def_ro("heard", &PeerRecord::heard);
+  nb::class_<RankRecord>(module, "RankRecord")
+      .def_ro("finished", &RankRecord::finished)
+      .def_ro("calls", &RankRecord::calls)
+      .def_ro("peers", &RankRecord::peers);
+  nb::class_<Span>(module, "Span")
+      .def_ro("name", &Span::name)
+      .def_prop_ro("begin", time(&Span::begin))
+      .def_prop_ro("end", time(&Span::end))
+      .def_ro("writes", &Span::writes)
+      .def_ro("bytes", &Span::bytes)
+      .def_ro("arrivals", &Span::arrivals);
+  module.attr("MAX_SPANS") = Timeline::kMostSpans;
+  module.attr("UNIT") = kUnit;
 }
 
 void bind_group(nb::module_& module) {
@@ -195,22 +256,34 @@ void bind_group(nb::module_& module) {
            })
       .def("registration", &Group::registration)
       .def("start", &Group::start, WithoutGil())
-      .def(
-          "connect",
-          [](Group& group, const std::map<uint32_t, std::vector<Group::Link>>& links,
-             double patience) { return group.connect(links, seconds(patience)); },
-          WithoutGil())
-      .def(
-          "close", [](Group& group, double linger) { group.close(seconds(linger)); }, WithoutGil())
+      .def("connect",
+           [](Group& group, const std::map<uint32_t, std::vector<Group::Link>>& links,
+              double patience) {
+             return *interruptibly([=, group = group.shared_from_this()] {
+               return group->connect(links, seconds(patience));
+             });
+           })
+      .def("close",
+           [](Group& group, double linger) {
+             const auto close = [=, group = group.shared_from_this()] {
+               return group->close(seconds(linger)), true;
+             };
+             interruptibly(close, after(seconds(linger + 0.25)));
+           })
+      .def("fail", &Group::fail)
       .def("failure", &Group::failure)
       .def("stats", &Group::stats)
+      // With the GIL: a daemon thread that took it back during the exit would abort the process.
+      .def("records",
+           [](Group& group, double patience) { return group.records(seconds(patience)); })
+      .def("take_spans", &Group::take_spans)
       .def("take_fault", [](Group& group) -> std::optional<std::vector<int64_t>> {
         const auto fault = group.take_fault();
         if (!fault) return std::nullopt;
         return {{fault->status, fault->rank, fault->found, fault->limit, fault->token}};
       });
   module.def("make_group", &make_group, "layout"_a, "slices"_a, "seats"_a, "token"_a,
-             "listen_host"_a, "proxy_threads"_a, "timeout"_a, "first_count"_a,
+             "listen_host"_a, "proxy_threads"_a, "timeout"_a, "silence"_a, "first_count"_a,
              "shuffle_seed"_a.none(), "sequenced"_a, "quiet_peers"_a, "max_blocks"_a, "name"_a,
              "hosts"_a);
   // The table shares the C++ object only, so that XLA's threads never need the GIL to drop it.
@@ -256,6 +329,8 @@ NB_MODULE(_native, module) {
   bind_devices(module);
   bind_rdma(module);
   bind_layout(module);
+  bind_records(module);
   bind_group(module);
   bind_probes(module);
+  module.def("has_unheard_interrupt", &has_unheard_interrupt);
 }

@@ -194,7 +194,10 @@ Call parse_call(Verb verb, uint32_t ranks, const Attributes& attributes,
   operation.stage = stage;
   operation.ticket = ticket;
   operation.form = Signature::of(0, description.data(), description.size()).digest;
-  return {Site::parse(attributes.site), std::move(description), std::move(operation)};
+  return {.site = Site::parse(attributes.site),
+          .description = std::move(description),
+          .operation = std::move(operation),
+          .source = std::string(Site::source_in(attributes.site))};
 }
 
 }  // namespace uccl_ep

@@ -6,7 +6,6 @@
 // none of this, and runs at once.
 #pragma once
 
-#include <array>
 #include <deque>
 #include <map>
 #include <optional>
@@ -15,26 +14,23 @@
 #include <vector>
 
 #include "xla_ffi/cpu/rings.h"
+#include "xla_ffi/site.h"
 
 namespace uccl_ep {
 
-// Where a call stands in a compiled program: the program's name, padded with dots, a digit that
-// is 1 if the call is alone, and a number.
-struct Site {
-  static constexpr size_t kNameChars = 40, kNumberChars = 8;
+// A post on its way to the leader, or as a grant the last post of its call.
+struct Post {
+  Site site;
+  uint64_t calls_finished = 0;
+  uint32_t rank = 0;
+  std::array<char, 12> verb{};  // These two are for messages. They are padded with zeros.
+  std::array<char, Site::kSourceChars> source{};
 
-  std::array<char, kNameChars + kNumberChars> text{};
-
-  // Empty if the compiler pass that numbers calls has not run.
-  static std::optional<Site> parse(std::string_view attribute);
-
-  // Whether data orders it with every other call of its program.
-  bool alone() const { return text[kNameChars] == '1'; }
-
-  std::string_view program() const;
+  static Post of(const Site& site, uint64_t calls_finished, std::string_view description,
+                 std::string_view source);
   std::string describe() const;
-  auto operator<=>(const Site&) const = default;
 };
+static_assert(sizeof(Post) == 2 * kUnit);
 
 class Sequencer {
  public:
@@ -42,18 +38,23 @@ class Sequencer {
 
   explicit Sequencer(cpu::Rings& rings);
 
-  // This rank is ready to run the call at `site`.
-  void post(const Site& site);
+  // This rank is ready to run a call.
+  void post(Post post);
+
+  // This rank has long been in a call that is alone. Its peers may be waiting for another's grant.
+  void report_stall(Post post);
 
   // Moves messages, and returns whether there were any.
   bool poll();
 
+  bool has_unsent() const;
+
   // The next call to run, if every rank has posted one.
-  std::optional<Site> take_grant();
+  std::optional<Post> take_grant();
 
   // On the leader: the call that has waited longest for some rank to post it.
   struct Unready {
-    Site site;
+    Post first;
     Deadline since;
     std::vector<uint32_t> missing;
   };
@@ -62,18 +63,21 @@ class Sequencer {
  private:
   struct Tally {
     Deadline since;
-    uint32_t first_rank;
+    Post first;
     std::vector<bool> posted;
     uint32_t count = 0;
   };
 
-  void tally(uint32_t rank, const Site& site);
+  void tell_leader(Post post);
+  void lead(const Post& post);
+  void tally(const Post& post);
 
   cpu::Rings& rings_;
   std::vector<uint32_t> partners_;        // The leader, or for the leader everyone else.
-  std::vector<std::deque<Site>> unsent_;  // For each rank.
+  std::vector<std::deque<Post>> unsent_;  // For each rank.
   std::map<Site, Tally> tallies_;
-  std::deque<Site> grants_;
+  std::optional<Post> stall_;  // The latest that was reported.
+  std::deque<Post> grants_;
 };
 
 }  // namespace uccl_ep

@@ -1,16 +1,18 @@
 """Calls to the FFI handlers. xla_ffi/parse.cc gives the operands and results of each."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jax_uccl_ep import _fp8, _sites
 from jax_uccl_ep._extension import native
 from jax_uccl_ep._group import Group
-from jax_uccl_ep._placement import varying_axes
 from jax_uccl_ep._routing import Scheme
 
 _PREFIX = "jax_uccl_ep."
@@ -26,6 +28,20 @@ for _prefix, _target, _platform in (
 ):
     for _name, _handler in native.handlers(_target).items():
         jax.ffi.register_ffi_target(_prefix + _name, _handler, platform=_platform)
+
+
+@functools.cache
+def _custom_call(name: str, target: str) -> Primitive:
+    """In place of `ffi_call`, because a profile names an operation after its primitive."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, results, **__: results)
+
+    def lowering(context: Any, *operands: Any, results: Any, **attributes: Any) -> Any:
+        return jax.ffi.ffi_lowering(target)(context, *operands, **attributes)
+
+    mlir.register_lowering(primitive, lowering)
+    return primitive
 
 
 def call(
@@ -58,20 +74,17 @@ def call(
         dispatch=dispatches,
         on_device=for_gpu or group._settings.on_device,
     )
-    results = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in result_types]
+    results = [ShapedArray(t.shape, t.dtype) for t in result_types]
     if starting:
-        results = [jax.ShapeDtypeStruct((), np.int32), *results[: int(dispatches)]]
-    scratch = jax.ShapeDtypeStruct((-(-scratch_bytes // 4),), np.int32)
+        results = [ShapedArray((), np.dtype(np.int32)), *results[: int(dispatches)]]
+    scratch = ShapedArray((-(-scratch_bytes // 4),), np.dtype(np.int32))
     prefix = _GRAPH_PREFIX if for_gpu and group._settings.graph_capture else _PREFIX
-    # The primitive has settled the results' types. `ffi_call` only wants its operands alike.
-    alike = [
-        lax.pcast(
-            x, tuple(a for a in group.mesh.axis_names if a not in varying_axes(x)), to="varying"
-        )
-        for x in (group._ranks.position(), *([] if ticket is None else [ticket]), *operands)
-    ]
-    _, *outputs = jax.ffi.ffi_call(prefix + name, [scratch, *results])(
-        *alike,
+    stage = _START if starting else _FINISH if staged else _WHOLE
+    _, *outputs = _custom_call(f"ep_{name}{('', '_start', '_finish')[stage]}", prefix + name).bind(
+        group._ranks.position(),
+        *([] if ticket is None else [ticket]),
+        *operands,
+        results=(scratch, *results),
         group=group._key,
         site=_sites.PLACEHOLDER,
         experts=np.int32(scheme.num_experts),
@@ -80,7 +93,7 @@ def call(
         zero_padding=scheme.zero_padding,
         relayed=relayed,
         option=np.int32(drop or scalars or scales),
-        stage=np.int32(_START if starting else _FINISH if staged else _WHOLE),
+        stage=np.int32(stage),
         wire=np.int32(0 if wire is None else 1 + wire.power_of_two),
         quantised=np.int64(
             sum(_fp8.is_quantised(wire, x) << i for i, x in enumerate(operands[2:]))

@@ -13,10 +13,13 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import IO, Any, NoReturn
 
-from jax_uccl_ep._cli.arguments import positive_int
+from jax_uccl_ep import _compat
+from jax_uccl_ep._cli.arguments import positive_int, seconds
 from jax_uccl_ep._hosts import LOOPBACK
 
-_GRACE_SECONDS = 2.0  # After one process fails, for the others to report what they saw.
+_GRACE_SECONDS = 10.0  # After one process fails, for the others to report what they saw.
+_DRAIN_SECONDS = 2.0  # After all have ended, for output that their children still hold open.
+_INTERRUPT_SECONDS = 1.5  # After Ctrl-C, for all to say where they were.
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 
@@ -31,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="G",
         help="give process i GPU number i %% G. Processes may share one, though slowly",
     )
+    parser.add_argument(
+        "--grace",
+        type=seconds,
+        default=_GRACE_SECONDS,
+        metavar="SECONDS",
+        help="how long the others may go on after one process fails, or inf (default: %(default)g)",
+    )
     parser.add_argument("script", metavar="SCRIPT", help="a Python file")
     parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="its arguments")
 
@@ -41,7 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.gpus and (found := _count_gpus()) < arguments.gpus:
         arguments.parser.error(f"--gpus is {arguments.gpus}, but JAX finds {found} GPU(s)")
     command = [arguments.script, *arguments.args]
-    return launch(arguments.n, command, devices=arguments.devices, gpus=arguments.gpus)
+    options = {name: getattr(arguments, name) for name in ("devices", "gpus", "grace")}
+    return launch(arguments.n, command, **options)
 
 
 def _count_gpus() -> int:
@@ -71,7 +82,12 @@ class _Relay:
 
 
 def launch(
-    processes: int, command: Sequence[str], *, devices: int = 1, gpus: int | None = None
+    processes: int,
+    command: Sequence[str],
+    *,
+    devices: int = 1,
+    gpus: int | None = None,
+    grace: float = _GRACE_SECONDS,
 ) -> int:
     """Runs `command`, a script and its arguments, and returns the first failure's exit status."""
     with socket.socket() as probe:
@@ -81,6 +97,8 @@ def launch(
     if gpus and processes > gpus:  # Each would otherwise take most of the memory.
         environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     worker = [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "worker.py")]
+    # Not in process 0, whose end would then abort the others.
+    service = _compat.start_coordinator(coordinator, processes)
     children: list[subprocess.Popen[bytes]] = []
     previous = signal.signal(signal.SIGTERM, _exit_on_signal)
     try:
@@ -94,7 +112,12 @@ def launch(
                 process_group=0,  # So that its own children can be ended with it.
             )
             children.append(child)
-        return _supervise(children)
+        return _supervise(children, grace)
+    except KeyboardInterrupt:
+        for child in children:
+            os.kill(child.pid, signal.SIGINT)
+        _supervise(children, grace, time.monotonic() + _INTERRUPT_SECONDS)
+        raise
     finally:
         for child in children:
             # Not SIGTERM: jax.distributed takes that for a notice of preemption and carries on.
@@ -102,6 +125,7 @@ def launch(
         for child in children:
             with child:  # Closes its pipes and reaps it.
                 pass
+        service.shutdown()
         signal.signal(signal.SIGTERM, previous)
 
 
@@ -117,9 +141,10 @@ def _exit_status(child: subprocess.Popen[bytes]) -> int | None:
     return info.si_status if info.si_code == os.CLD_EXITED else 128 + info.si_status
 
 
-def _supervise(children: Sequence[subprocess.Popen[bytes]]) -> int:
+def _supervise(
+    children: Sequence[subprocess.Popen[bytes]], grace: float, deadline: float = float("inf")
+) -> int:
     failure: tuple[int, int] | None = None
-    deadline = float("inf")
     with selectors.DefaultSelector() as streams:
         for rank, child in enumerate(children):
             pipes: Any = ((child.stdout, sys.stdout.buffer), (child.stderr, sys.stderr.buffer))
@@ -136,13 +161,14 @@ def _supervise(children: Sequence[subprocess.Popen[bytes]]) -> int:
             if None not in statuses and not streams.get_map():
                 break
             if failure or None not in statuses:
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                left = grace if None in statuses else _DRAIN_SECONDS
+                deadline = min(deadline, time.monotonic() + left)
         for key in streams.get_map().values():
             key.data.feed(b"")
     if failure is None:
         return 0
+    ended = ", so the others were ended" if None in statuses else ""
     print(
-        f"jax-uccl-ep: process {failure[0]} failed with status {failure[1]}, so all were ended",
-        file=sys.stderr,
+        f"jax-uccl-ep: process {failure[0]} failed with status {failure[1]}{ended}", file=sys.stderr
     )
     return failure[1]

@@ -12,7 +12,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _fail(status: int) -> NoReturn:
-    """Exits at once. An orderly exit would wait in jax.distributed for processes that go on."""
+    """Exits at once. An orderly exit would wait for the script's threads and XLA's collectives."""
+    from jax_uccl_ep._group import close_all
+
+    close_all(patiently=False)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
@@ -26,11 +29,14 @@ def main() -> None:
 
     import jax
 
+    from jax_uccl_ep import _group
+
+    _group.under_launcher = True
     jax.distributed.initialize(
         coordinator,
         int(processes),
         int(rank),
-        coordinator_bind_address=coordinator,
+        coordinator_bind_address=coordinator.rpartition(":")[0] + ":0",  # For one that is unused.
         cluster_detection_method="deactivate",
     )
     sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))

@@ -8,6 +8,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "proxy/liveness.h"
 #include "proxy/rdma/arrivals.h"
 #include "proxy/rdma/diagnosis.h"
 #include "proxy/rdma/requests.h"
@@ -318,6 +319,7 @@ class RdmaTransport final : public Transport {
     char text[768];
     const ssize_t count = recv(wiring_.peers[peer].lifeline.get(), text, sizeof(text), 0);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
+    if (count < 0 && is_silence(errno)) return lose(peer, kSilentHost);
     std::string cause(text, std::max<ssize_t>(count, 0));
     std::ranges::replace_if(cause, [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
     lose(peer, std::move(cause));
@@ -325,8 +327,8 @@ class RdmaTransport final : public Transport {
 
   void lose(uint32_t peer, std::string cause) {
     if (!std::exchange(peers_[peer].alive, false)) return;
-    // A forked child may hold the socket too, so closing it would neither tell the peer nor stop
-    // the watch.
+    // A child that is about to exec may hold the socket too, so closing it would neither tell the
+    // peer nor stop the watch.
     const Descriptor lifeline = std::move(wiring_.peers[peer].lifeline);
     send(lifeline.get(), cause.data(), cause.size(), MSG_NOSIGNAL);
     shutdown(lifeline.get(), SHUT_WR);

@@ -70,6 +70,15 @@ TEST_F(ProxyTest, SendsOneWindowAndThenOnlyWhatIsAcknowledged) {
   EXPECT_TRUE(stays_silent());
 }
 
+TEST_F(ProxyTest, AStalledPeerIsAbandonedOnlyOnRequest) {
+  for (uint32_t i = 0; i < kSendWindow + 2; ++i) push({.peer = 1, .advance = 1});
+  const auto drained = proxy_->drain();
+  EXPECT_EQ(drained.wait_for(400ms), std::future_status::timeout);
+  proxy_->abandon_stalled_peers();
+  EXPECT_EQ(drained.wait_for(kPatience), std::future_status::ready);
+  EXPECT_EQ(cause_of_loss(), "it stopped taking writes");
+}
+
 TEST_F(ProxyTest, IsDrainedOnceItsLastWriteIsCommittedAndStillServes) {
   push({.peer = 1, .advance = 3});
   const auto drained = proxy_->drain();

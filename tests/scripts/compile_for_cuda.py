@@ -43,7 +43,7 @@ def compile_program(mesh, graph_capture, dump):
     return {
         "backend": group.describe().splitlines()[1],
         "calls": re.findall(r'custom_call_target="jax_uccl_ep\.([\w.]+)"', text),
-        "sites": re.findall(r'site = "([^"]*)"', text),
+        "sites": re.findall(r'site = "([^"]{48})', text),
         # The thunks of a command buffer are indented under it.
         "captured": len(re.findall(r"^ +\d+: kCustomCall", thunks.read_text(), re.MULTILINE)),
     }

@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+import threading
 import time
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -63,6 +65,24 @@ def early_exit():
     return case.check(group, [0], program=program)
 
 
+def outlived():
+    """A thread goes on after the script's end, while another asks for totals up to the exit."""
+    group = make_group(whole_mesh(), "expert", timeout=60)
+
+    def train():
+        threading.main_thread().join()
+        small_case().check(group)
+        print("trained")
+
+    def watch():
+        while True:
+            group.stats()
+
+    threading.Thread(target=train).start()
+    threading.Thread(target=watch, daemon=True).start()
+    sys.setswitchinterval(1e-4)  # Or the second would starve the first.
+
+
 def slow_overflow():
     """A program that is too large to run inline is still under way when `check` is called."""
     with make_group(whole_mesh(), "expert", timeout=60) as group:
@@ -112,6 +132,12 @@ def disagreements():
     me, mesh = jax.process_index(), make_mesh(expert=2)
     with pytest.raises(ep.CommunicationError, match="lanes: process 0 has 1, but process 1 has 2"):
         make_group(mesh, "expert", lanes=1 + me)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ep, "__version__", f"1.{me}")
+        with pytest.raises(
+            ep.CommunicationError, match=r"version .* '1.0', but process 1 .* '1.1'"
+        ):
+            make_group(mesh, "expert")
     with pytest.raises((ep.CommunicationError, ValueError)[me], match="no-such-nic"):
         make_group(mesh, "expert", interface=(None, "no-such-nic")[me])
     for transport in ("auto", "tcp"):
@@ -124,23 +150,41 @@ def disagreements():
         small_case().check(group)
 
 
+def fork_workers(group):
+    """As a data loader does. One ends at once, and the other outlives its parent."""
+    warnings.filterwarnings("ignore", r".*fork\(\)")
+    if (child := os.fork()) == 0:
+        group.flight_record()
+        os._exit("memfd:jax_uccl_ep" in Path("/proc/self/maps").read_text())
+    assert os.waitpid(child, 0)[1] == 0
+    if os.fork() == 0:
+        time.sleep(60)  # The launcher ends it.
+        os._exit(0)
+
+
 def lost(transport, how):
+    """Process 0 is the one that is lost, since by default JAX would not survive that."""
     group = make_group(
         make_mesh(expert=jax.device_count()), "expert", transport=transport, timeout=3
     )
     case = small_case()
     program = case.program(group)
     compiled = program.lower(*case.inputs(group, 0, None)[1]).compile()
+    fork_workers(group)
     barrier("compiled")
     case.check(group, program=compiled)
     barrier("checked")
-    if jax.process_index() == 1:
-        os._exit(0) if how == "exit" else os.kill(os.getpid(), signal.SIGSTOP)
-    message = "lost rank 1" if how == "exit" else "timed out after 3 s waiting for rank 1"
+    if jax.process_index() == 0:
+        os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+    message = "lost rank 0" if how == "kill" else "timed out after 3 s waiting for rank 0"
     expect_failure(group, case, message)
-    print("done", flush=True)
-    time.sleep(1)  # The coordinator lives in process 0, and the others may still be reporting.
-    os._exit(0 if how == "exit" else 7)  # An orderly exit would wait for the lost process.
+    group.close()
+    if how == "stop":
+        print("done")
+        sys.exit(7)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[1:]), ("expert",))
+    with make_group(mesh, "expert", transport=transport, timeout=60) as group:
+        Case(mesh.size, **SMALL).check(group)
 
 
 def two_hosts(coordinator, me):

@@ -1,6 +1,7 @@
 """What each of two JAX processes does over real verbs: a lot, because JAX starts slowly here."""
 
 import ctypes
+import os
 import re
 import resource
 import subprocess
@@ -22,9 +23,9 @@ me, mesh = jax.process_index(), make_mesh(expert=2)
 case = Case(2, tokens=60, hidden=130, top_k=3, local_experts=2, capacity=256)
 
 
-def make(transport="verbs", nics=f"rxe{me + 1}", ack_timeout=None):
+def make(transport="verbs", nics=f"rxe{me + 1}", ack_timeout=None, **options):
     rdma = ep.RdmaOptions(nics=nics, ack_timeout=ack_timeout)
-    options = {"lanes": 2, "proxy_threads": 2, "buffer_bytes": 60_000, "interface": "lo"}
+    options |= {"lanes": 2, "proxy_threads": 2, "buffer_bytes": 60_000, "interface": "lo"}
     return ep.Group(mesh, "expert", transport=transport, timeout=120, rdma=rdma, **options)
 
 
@@ -84,9 +85,17 @@ if me == 0:
     assert report.problems == 0
 barrier("doctor")
 
+last = make(nics="rxe0")
 if me == 1:
     give_up_locking_memory()
 message = "rxe0:1 of rank 1 cannot register .* memlock limit is 64 KiB: raise it with `ulimit -l"
 with pytest.raises(ep.CommunicationError, match=message):
-    make(nics="rxe0")
+    make(nics="rxe0", name="unlocked")
+
+barrier("the end")
+if me == 1:
+    print("done", flush=True)
+    os._exit(0)  # With no farewell.
+with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="lost rank 1"):
+    case.check(last, program=program)
 print("done")

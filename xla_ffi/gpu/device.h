@@ -52,7 +52,23 @@ class Device {
   virtual Memory open(const std::string& handle) = 0;
 
   // Describes memory from allocate_shared(bytes) for a NIC.
-  virtual DeviceLanes expose(const SharedMemory& shared, size_t bytes) = 0;
+  DeviceLanes expose(const SharedMemory& shared, size_t bytes) {
+    const Exposure made = export_memory(shared, bytes);
+    return {{shared.memory.get(), bytes},
+            Descriptor(made.dmabuf),
+            made.why_no_dmabuf,
+            made.dmabuf_offset,
+            made.needs_flush};
+  }
+
+  // The same with a bare descriptor, since a vendor's library is not linked to their table.
+  struct Exposure {
+    int dmabuf = -1;
+    std::string why_no_dmabuf;
+    uint64_t dmabuf_offset = 0;
+    bool needs_flush = true;
+  };
+  virtual Exposure export_memory(const SharedMemory& shared, size_t bytes) = 0;
 
   virtual Stream make_stream() = 0;
 
@@ -77,7 +93,7 @@ class Device {
 // A vendor's library exports one such function under this name. Its kernels are loaded when it
 // returns. On an error it returns null and explains in `error`.
 using OpenDevice = Device*(int ordinal, std::string& error);
-inline constexpr char kOpenDevice[] = "uccl_ep_open_device_v3";
+inline constexpr char kOpenDevice[] = "uccl_ep_open_device_v4";
 
 // Loads the library at `path`, which then stays loaded.
 std::shared_ptr<Device> open_device(const std::string& path, int ordinal);

@@ -44,6 +44,7 @@ Rank::Rank(std::shared_ptr<Device> device, Options options)
       rank_(options_.position % options_.layout.ranks),
       blocks_(choose_blocks(*device_, options_)),
       stream_(device_->make_stream()),
+      side_stream_(device_->make_stream()),
       windows_(*device_, options_.layout, rank_, options_.neighbours, options_.first_count,
                stream()),
       status_(device_->allocate_pinned(sizeof(Status))),
@@ -84,8 +85,9 @@ void Rank::start(const Endpoint& endpoint, const std::vector<uint32_t>& mutual, 
       .glance = in_ticks(kGlanceInterval),
       .status = &status(),
       .links = upload(windows_.link(endpoint, mutual, pins)),
+      .peers = upload(std::vector<PeerTotals>(layout.ranks)),
       .producers = upload(producers),
-      .marks = upload(std::vector(size_t{layout.ranks} * layout.rings() * 2, RingMark{first, 0})),
+      .marks = upload(std::vector(mark_count(), RingMark{first, 0})),
       .hops = upload(hosts.hops),
       .mates = upload(hosts.mates),
       .clients = upload(hosts.clients),
@@ -94,6 +96,10 @@ void Rank::start(const Endpoint& endpoint, const std::vector<uint32_t>& mutual, 
       .relay_marks = upload(std::vector<RingMark>(layout.relay_rings() * 2)),
       .debts = upload(std::vector<int64_t>(size_t{WindowLayout::kSets} * layout.ranks * 2)),
       .head_starts = upload(std::vector<HeadStart>(lanes))};
+  peer_totals_ = initial.peers;
+  marks_ = initial.marks;
+  copies_ = device_->allocate_pinned(layout.ranks * sizeof(PeerTotals) +
+                                     mark_count() * sizeof(RingMark) + windows_.counters().size());
   state_ = Leftovers::instance().inherit_state(options_.name, released_, kHandoverPatience);
   captured_ = state_ != nullptr;
   if (!state_) state_ = device_->allocate(sizeof(State));
@@ -117,6 +123,7 @@ void Rank::retire(Rank* rank) {
 
 void Rank::quiesce() {
   device_->wait_for_tracked();
+  device_->wait(side_stream_.get());
   device_->wait(stream());
   if (!captured_) return;
   device_->wait_for_all();  // A graph's replays leave no other trace on the host.
@@ -161,8 +168,10 @@ void Rank::launch(Call& call, Step step, void* stream) const {
   device_->launch(step.kernel, step.blocks, &call, stream);
 }
 
-void Rank::launch(const Operation& operation, std::string_view description, void* stream) const {
+void Rank::launch(const Operation& operation, std::string_view description, void* stream,
+                  std::string_view source) const {
   Call call = prepare(operation, description);
+  if (const std::lock_guard lock(mutex_); !source.empty()) sources_[call.signature.digest] = source;
   for (const Step& step : steps(call)) launch(call, step, stream);
   if (!captured_) device_->track(stream);
 }

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <future>
+#include <map>
 #include <mutex>
 #include <optional>
 
 #include "xla_ffi/gpu/arguments.h"
 #include "xla_ffi/gpu/windows.h"
+#include "xla_ffi/recorder.h"
 
 namespace uccl_ep::gpu {
 
@@ -43,7 +45,8 @@ class Rank {
 
   // The rest may be called from any thread. Launching only puts kernels on the stream: it neither
   // allocates on the device nor waits, and nothing in the arguments changes from call to call.
-  void launch(const Operation& operation, std::string_view description, void* stream) const;
+  void launch(const Operation& operation, std::string_view description, void* stream,
+              std::string_view source = {}) const;
 
   // Before any launch that may be captured in a graph.
   void allow_capture();
@@ -63,6 +66,9 @@ class Rank {
   std::optional<RoutingFault> take_routing_fault();
   Totals totals() const;
 
+  // Copies from the device, beside any kernel that runs. Empty if that takes until `deadline`.
+  std::vector<PeerRecord> peers(Deadline deadline);
+
   Device& device() const { return *device_; }
   void* stream() const { return stream_.get(); }  // For callers that have none of their own.
   State* state() const { return reinterpret_cast<State*>(state_.get()); }
@@ -76,16 +82,21 @@ class Rank {
   template <typename T>
   T* upload(const std::vector<T>& values);
   Status& status() const { return *reinterpret_cast<Status*>(status_.get()); }
+  size_t mark_count() const { return size_t{options_.layout.ranks} * options_.layout.channels(); }
   Fault fault() const;
   std::string explain(Fault fault) const;
 
   const std::shared_ptr<Device> device_;
   const Options options_;
   const uint32_t rank_, blocks_;
-  const Stream stream_;
+  const Stream stream_, side_stream_;
   Windows windows_;
   Memory status_, state_;
   std::vector<Memory> tables_;
+  const PeerTotals* peer_totals_ = nullptr;
+  const RingMark* marks_ = nullptr;
+  Memory copies_;  // Pinned, for peers().
+  std::timed_mutex copying_;
   std::vector<std::shared_ptr<Fifo>> fifos_;
 
   std::atomic<bool> captured_ = false;
@@ -93,6 +104,7 @@ class Rank {
   const std::shared_future<void> released_;
   mutable std::mutex mutex_;
   std::optional<std::string> abort_reason_;
+  mutable std::map<uint64_t, std::string> sources_;  // By the digest of a call.
 };
 
 }  // namespace uccl_ep::gpu

@@ -3,6 +3,7 @@
 
 #include "xla_ffi/failures.h"
 #include "xla_ffi/gpu/rank.h"
+#include "xla_ffi/site.h"
 
 namespace uccl_ep::gpu {
 namespace {
@@ -37,7 +38,10 @@ std::optional<std::string> Rank::interruption() const {
 }
 
 std::string Rank::explain(Fault fault) const {
-  const std::string call(failures::text_of(status().ours));
+  std::unique_lock lock(mutex_);
+  const std::string call =
+      with_source(std::string(failures::text_of(status().ours)), sources_[status().ours.digest]);
+  lock.unlock();
   const auto time_out = [&](const std::string& whom) {
     const std::string stall = device_->last_stall();
     return concat(failures::timeout(options_.timeout, whom, "in " + call).what(),
@@ -47,13 +51,16 @@ std::string Rank::explain(Fault fault) const {
   const bool proxy_stalled =
       std::ranges::any_of(fifos_, [](const auto& fifo) { return fifo->has_backlog(); });
   const std::string proxy = concat("the proxy of rank ", rank_);
-  const std::string peer = concat("rank ", fault.peer, proxy_stalled ? " or " + proxy : "");
+  const std::string or_proxy = proxy_stalled ? " or " + proxy : "";
   constexpr const char* kDamages[] = {"expert ids", "row counts", "slots", "rows"};
   switch (fault.kind) {
-    case Fault::kLateHeaders:
-      return time_out(fault.detail > 1 ? concat(peer, " and ", fault.detail - 1, " more") : peer);
+    case Fault::kLateHeaders: {
+      std::vector<uint32_t> late(std::min(fault.detail, Status::kMostLate));
+      for (size_t i = 0; i < late.size(); ++i) late[i] = read(status().late[i]);
+      return time_out(failures::list_ranks(late, fault.detail - late.size()) + or_proxy);
+    }
     case Fault::kLateRecords:
-      return time_out(peer);
+      return time_out(concat("rank ", fault.peer, or_proxy));
     case Fault::kStalledProxy:
       return time_out(proxy);
     case Fault::kDisagreement:
@@ -102,6 +109,41 @@ Totals Rank::totals() const {
     sum.bytes_network += read(set.bytes_network);
   }
   return sum;
+}
+
+std::vector<PeerRecord> Rank::peers(Deadline deadline) {
+  const std::unique_lock lock(copying_, deadline);
+  if (!lock) return {};
+  const WindowLayout& layout = options_.layout;
+  auto* const totals = reinterpret_cast<PeerTotals*>(copies_.get());
+  auto* const marks = reinterpret_cast<RingMark*>(totals + layout.ranks);
+  auto* const counters = reinterpret_cast<std::byte*>(marks + mark_count());
+  const auto copied = std::make_shared<std::promise<void>>();
+  try {
+    void* const stream = side_stream_.get();
+    device_->copy(totals, peer_totals_, layout.ranks * sizeof(PeerTotals), stream);
+    device_->copy(marks, marks_, mark_count() * sizeof(RingMark), stream);
+    if (const auto live = windows_.counters(); !live.empty()) {
+      device_->copy(counters, live.data(), live.size(), stream);
+    }
+    device_->then([copied] { copied->set_value(); }, stream);
+  } catch (const Error&) {
+    return {};  // The device has crashed, which is when the rest of a record is wanted most.
+  }
+  if (copied->get_future().wait_until(deadline) != std::future_status::ready) return {};
+
+  std::vector<PeerRecord> records(layout.ranks);
+  for (uint32_t peer = 0; peer < layout.ranks; ++peer) {
+    const std::chrono::duration<double> waited(totals[peer].ticks_waited /
+                                               device_->properties().ticks_per_second);
+    records[peer] = {totals[peer].bytes_sent, std::chrono::duration_cast<Duration>(waited)};
+    for (uint32_t channel = 0; channel < layout.channels(); ++channel) {
+      const uint64_t first = options_.first_count;
+      records[peer].told.push_back(marks[peer * layout.channels() + channel].count - first);
+      records[peer].heard.push_back(windows_.heard(peer, channel, counters) - first);
+    }
+  }
+  return records;
 }
 
 }  // namespace uccl_ep::gpu

@@ -15,7 +15,7 @@ struct Fault {
   enum Kind : uint32_t {
     kNone,
     kAborted,            // The host asked for it.
-    kLateHeaders,        // From `peer`, and from `detail` ranks in all.
+    kLateHeaders,        // From `detail` ranks, of which the first are in Status::late.
     kLateRecords,        // `peer` owes records or room.
     kStalledProxy,       // The FIFO stayed full.
     kDisagreement,       // With `peer`, on the signature.
@@ -48,11 +48,18 @@ struct Totals {
   uint64_t started, finished, commands, bytes_direct, bytes_network;
 };
 
+// A kernel's wait for a peer is the time until its header is in.
+struct PeerTotals {
+  uint64_t bytes_sent, ticks_waited;
+};
+
 // The words that the host and the kernels share, in pinned memory. Each has one writer.
 struct Status {
-  // Written by kernels. The error word publishes the two signatures.
+  // Written by kernels. The error word publishes the two signatures and the late ranks.
+  static constexpr uint32_t kMostLate = 16;
   uint64_t fault;
   Signature ours, theirs;
+  uint32_t late[kMostLate];
   Totals totals[WindowLayout::kSets];
 
   // A mailbox of one, which a kernel fills only when the host has taken all that was posted.
@@ -92,6 +99,7 @@ struct State {
   uint64_t timeout, glance;  // In ticks. A wait looks at the abort word once every `glance`.
   Status* status;
   const Link* links;     // [R]
+  PeerTotals* peers;     // [R]
   Producers* producers;  // [proxy_threads]
   RingMark* marks;       // [R, rings, 2]: what has been published, and what has been credited.
 

@@ -134,14 +134,14 @@ class VendorDevice final : public Device {
     return own<std::byte>(memory, [](void* opened) { return GPU(IpcCloseMemHandle)(opened); });
   }
 
-  DeviceLanes expose(const SharedMemory& shared, size_t bytes) override {
+  Exposure export_memory(const SharedMemory& shared, size_t bytes) override {
     select();
-    DeviceLanes lanes{.memory = {shared.memory.get(), bytes}, .needs_flush = !orders_nic_writes_};
+    Exposure lanes{.needs_flush = !orders_nic_writes_};
     int file = -1;
     const int code = vendor::export_dmabuf(shared.memory.get(), round_up(bytes, kSharedGranule),
                                            &file, &lanes.dmabuf_offset);
     if (code == 0) {
-      lanes.dmabuf = Descriptor(file);
+      lanes.dmabuf = file;
     } else {
       lanes.why_no_dmabuf = code == vendor::kNoSuchCall
                                 ? "the GPU's driver is too old for it"
@@ -266,7 +266,7 @@ class VendorDevice final : public Device {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) Device* uccl_ep_open_device_v3(
+extern "C" __attribute__((visibility("default"))) Device* uccl_ep_open_device_v4(
     int ordinal, std::string& error) {
   try {
     return new VendorDevice(ordinal);

@@ -126,6 +126,11 @@ Link Windows::link_by_host_window(uint32_t peer, const std::shared_ptr<Window>& 
           .target = static_cast<uint32_t>(target / kUnit)};
 }
 
+uint64_t Windows::heard(uint32_t peer, uint32_t channel, const std::byte* copy) const {
+  if (!reached_.contains(peer)) return host_->counter(peer, channel).read();
+  return *reinterpret_cast<const uint64_t*>(copy + shape_.counter_offset(place_of(peer), channel));
+}
+
 void Windows::release(Deadline deadline) {
   reached_.clear();
   pins_.clear();

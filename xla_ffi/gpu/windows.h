@@ -41,6 +41,14 @@ class Windows {
   // `deadline` at most: closing is not collective.
   void release(Deadline deadline);
 
+  // Those of the device window, if there is one.
+  std::span<const std::byte> counters() const {
+    return {own_.memory.get(), own_.memory ? shape_.data_offset() : 0};
+  }
+
+  // A counter that `peer` moves: from a copy of counters(), or else from the host's window.
+  uint64_t heard(uint32_t peer, uint32_t channel, const std::byte* copy) const;
+
   // On the device, and on the host if any lanes are there.
   uint64_t bytes_held() const {
     return (own_.memory ? shape_.bytes() : 0) + (lanes_ ? lane_bytes() : 0) +

@@ -77,11 +77,11 @@ World::~World() {
 }
 
 std::future<std::string> World::submit(uint32_t rank, const Operation& operation, int site,
-                                       std::string program, std::string text) {
+                                       std::string program, std::string text, bool alone) {
   program.resize(Site::kNameChars, '.');
   const auto promise = std::make_shared<std::promise<std::string>>();
   auto future = promise->get_future();
-  group(rank).submit(rank, {Site::parse(concat(program, "0000000", site)), text, operation,
+  group(rank).submit(rank, {Site::parse(concat(program, alone, "000000", site)), text, operation,
                             [promise](const std::string& error) { promise->set_value(error); }});
   return future;
 }

@@ -33,7 +33,8 @@ class World {
 
   // The result is the call's error.
   std::future<std::string> submit(uint32_t rank, const Operation& operation, int site = 0,
-                                  std::string program = "program", std::string text = "a call");
+                                  std::string program = "program", std::string text = "a call",
+                                  bool alone = false);
 
   // Runs one operation on each rank, all at once. Throws if a group fails.
   void run(const std::vector<Operation>& operations);

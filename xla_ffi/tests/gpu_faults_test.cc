@@ -25,7 +25,7 @@ TEST(GpuFaults, APeerThatNeverComesIsNamedAndTheResultsAreNan) {
   EXPECT_EQ(world.submit(1, dispatch).get(), "");
   const std::string failure = failure_of(world, 1);
   EXPECT_TRUE(
-      says(failure, "timed out after 0.2 s waiting for rank 0 and 1 more in a call at site 0"));
+      says(failure, "timed out after 0.2 s waiting for rank 0, rank 2 in a call at site 0"));
   EXPECT_TRUE(says(failure, "waiting for headers in wait(), watchdog.h"));
   auto contents = work[1].contents();
   for (const char* name : {"rows", "row weights", "ids", "expert index"}) {

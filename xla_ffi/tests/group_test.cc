@@ -85,8 +85,9 @@ TEST_P(GroupTest, CallsPostedInAnyOrderMeetTheirPartners) {
 TEST_P(GroupTest, ATimeoutNamesTheLateRankOnEveryRank) {
   open(100ms);
   auto& all = trips(kRanks);
-  EXPECT_TRUE(says(submit(1, all[1], &RoundTrip::dispatch).get(),
-                   "timed out after 0.1 s waiting for rank 0, rank 2 to reach site 0 of program"));
+  EXPECT_TRUE(says(
+      submit(1, all[1], &RoundTrip::dispatch).get(),
+      "timed out after 0.1 s waiting for rank 0, rank 2 to reach a call at site 0 of program"));
   for (uint32_t rank = 0; rank < kRanks; ++rank) {
     ASSERT_TRUE(eventually([&] { return world_->group(rank).failure().has_value(); }));
     EXPECT_TRUE(says(submit(rank, all[rank], &RoundTrip::dispatch).get(), "rank 0, rank 2"));
@@ -122,7 +123,16 @@ TEST_P(GroupTest, RanksInDifferentProgramsFailWithoutATimeout) {
   auto& all = trips(kRanks);
   auto train = submit(1, all[1], &RoundTrip::dispatch, 0, "train");
   EXPECT_TRUE(says(submit(2, all[2], &RoundTrip::dispatch, 0, "test").get(), "site 0 of train"));
-  EXPECT_TRUE(says(train.get(), "rank 2 is at site 0 of test"));
+  EXPECT_TRUE(says(train.get(), "rank 2 to a call at site 0 of test"));
+}
+
+TEST_P(GroupTest, ACallThatIsAloneAgainstOneThatIsSequencedFailsWithoutATimeout) {
+  open(1h);
+  auto& all = trips(kRanks);
+  auto alone = submit(1, all[1], &RoundTrip::dispatch, 0, "train", "a call", true);
+  auto sequenced = submit(2, all[2], &RoundTrip::dispatch, 0, "test");
+  EXPECT_TRUE(says(alone.get(), "site 0 of train, but rank 2 to a call at site 0 of test"));
+  EXPECT_TRUE(says(sequenced.get(), "ranks disagree"));
 }
 
 TEST_P(GroupTest, ClosingEndsTheCallsThatWaitHereAndElsewhere) {

@@ -82,6 +82,7 @@ class Headers {
       header_from(call_, state_.rank)[i] = header_word(call_, state_.rank, i);
     }
     Watchdog watchdog(state_);
+    began_ = ticks();
     for (bool sending = true, receiving = true;;) {
       sending = sending && any_unmoved(true);
       receiving = receiving && any_unmoved(false);
@@ -138,7 +139,11 @@ class Headers {
     for (uint32_t first = warp_index() * kWarpSize; first < call_.ranks; first += block_threads()) {
       const uint32_t peer = first + lane();
       const uint32_t units = peer < call_.ranks ? call_.scratch.moving[peer] : 0;
-      if (units > 0) debt_with(call_, peer, outbound) -= units;
+      if (units > 0 && (debt_with(call_, peer, outbound) -= units) == 0 && !outbound) {
+        // Signed, as in Watchdog.
+        fetch_add<uint64_t>(&state_.peers[peer].ticks_waited,
+                            greatest<int64_t>(ticks() - began_, 0));
+      }
       if (!announce(call_, units > 0 ? ring(peer, outbound) : Ring{}, 1, units)) break;
     }
     return true;
@@ -220,7 +225,7 @@ class Headers {
     }
   }
 
-  // Names the first peer that owes a header, or if none does, room for ours.
+  // Names the peers that owe a header, or if none does, room for ours.
   UCCL_DEVICE void blame(bool sending, bool receiving) const {
     if (!sending && !receiving) {
       if (late_ != kNoKey) fail(state_, {Fault::kLateRecords, late_});
@@ -228,8 +233,9 @@ class Headers {
     }
     if (thread_index() != 0) return;
     Fault fault{Fault::kLateHeaders};
-    for (uint32_t peer = call_.ranks; peer-- > 0;) {
-      if (unmoved(peer, !receiving)) fault.peer = peer, ++fault.detail;
+    for (uint32_t peer = 0; peer < call_.ranks; ++peer) {
+      if (!unmoved(peer, !receiving) || ++fault.detail > Status::kMostLate) continue;
+      store_relaxed<Scope::kSystem>(state_.status->late + fault.detail - 1, peer);
     }
     fail(state_, fault);
   }
@@ -239,6 +245,7 @@ class Headers {
   BlockShared& shared_;
   const uint32_t words_;
   uint32_t late_ = kNoKey;
+  uint64_t began_ = 0;
 };
 
 }  // namespace

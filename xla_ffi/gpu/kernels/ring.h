@@ -99,6 +99,7 @@ UCCL_DEVICE bool announce(const Call& call, const Ring& ring, uint32_t units, ui
       }
       if (length > 0 && ring.peer != state.rank) {
         fetch_add(ring.counter ? &totals.bytes_direct : &totals.bytes_network, length * kUnit);
+        fetch_add(&state.peers[ring.peer].bytes_sent, length * kUnit);
       }
     }
     const bool pushing = !command.empty();

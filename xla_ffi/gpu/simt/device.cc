@@ -183,11 +183,11 @@ class SimtDevice final : public Device {
   }
 
   // The file is no dmabuf, so a real NIC refuses it and then takes the memory by its address.
-  DeviceLanes expose(const SharedMemory& shared, size_t bytes) override {
+  Exposure export_memory(const SharedMemory& shared, size_t) override {
     FileHandle handle;
     std::memcpy(&handle, shared.handle.data(), sizeof(handle));
     const int file = fcntl(static_cast<int>(handle.number), F_DUPFD_CLOEXEC, 0);
-    return {{shared.memory.get(), bytes}, Descriptor(checked(file, "export device memory"))};
+    return {checked(file, "export device memory")};
   }
 
   Stream make_stream() override {

@@ -1,0 +1,44 @@
+"""Ctrl-C, exit, and a host that is short of shared memory."""
+
+import shlex
+import signal
+import subprocess
+import time
+
+import pytest
+from support import ROOT, SCRIPTS, environment, python_command, require, require_tool
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.mark.parametrize(
+    ("state", "presses", "status"),
+    [("exit", 0, 0), ("caught", 2, 0)]
+    + [(state, 1, -signal.SIGINT) for state in ("result", "check", "close", "queue")],
+)
+def test_a_stuck_process_ends_long_before_its_timeout(state, presses, status):
+    command = python_command(SCRIPTS / "stuck.py", state)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), text=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "launching\n"
+            for _ in range(presses):
+                time.sleep(2)
+                process.send_signal(signal.SIGINT)
+            _, errors = process.communicate(timeout=30)
+        finally:
+            process.kill()
+    assert process.returncode == status, errors
+    assert "rank 1 has finished 0 calls\n  call 0" in errors
+
+
+@pytest.mark.slow
+def test_a_full_dev_shm_does_not_matter():
+    require_tool("unshare")
+    allowed = subprocess.run(["unshare", "--mount", "true"], timeout=30).returncode == 0
+    require(allowed, "needs the right to make a mount namespace")
+    launch = python_command("-m", "jax_uccl_ep", "launch", "-n", 2, ROOT / "examples/quickstart.py")
+    fill = "mount -t tmpfs -o size=4k none /dev/shm && echo > /dev/shm/full"
+    command = ["unshare", "--mount", "sh", "-c", f"{fill} && exec {shlex.join(launch)}"]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,68 @@
+// A rank's flight recorder: its last calls, and how long it has waited for each peer.
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "proxy/timeline.h"
+
+namespace uccl_ep {
+
+// What a rank has exchanged with one peer.
+struct PeerRecord {
+  uint64_t bytes_sent = 0;
+  Duration waited{};
+  std::vector<uint64_t> told, heard;  // For each channel, the units since the group was made.
+};
+
+// Any thread may call any method.
+class Recorder {
+ public:
+  static constexpr size_t kCalls = 16;  // Those that have not ended are kept besides.
+
+  enum State { kQueued, kRunning, kFinished, kFailed, kLaunched };  // The last is on a device.
+
+  struct Entry {
+    uint64_t id;
+    std::string text;
+    State state;
+    std::optional<uint64_t> number;  // Its place in the order of calls, once it has one.
+    Deadline submitted, changed;
+  };
+
+  explicit Recorder(uint32_t ranks) : waits_(ranks) {}
+
+  // Returns the id for update().
+  uint64_t add(std::string text);
+  void update(uint64_t id, State state);
+
+  // A wait counts for each of the peers that are awaited, and while it lasts.
+  void begin_wait(std::vector<uint32_t> peers);
+  void end_wait(std::optional<uint32_t> also = std::nullopt);
+  void blame(std::vector<uint32_t> peers);  // For the wait that is under way.
+
+  std::vector<Entry> calls() const;
+  std::vector<Duration> waits() const;
+  Timeline& timeline() { return timeline_; }
+
+ private:
+  mutable std::mutex mutex_;
+  std::deque<Entry> entries_;
+  uint64_t added_ = 0, begun_ = 0;
+  std::vector<Duration> waits_;
+  std::vector<uint32_t> awaited_;
+  Deadline waiting_since_;
+  Timeline timeline_;
+};
+
+struct RankRecord {
+  uint64_t finished = 0;
+  std::vector<Recorder::Entry> calls;
+  std::vector<PeerRecord> peers;  // By rank. Empty if the rank's device did not answer.
+};
+
+}  // namespace uccl_ep
