@@ -1,0 +1,25 @@
+# One libFuzzer target for each parser. docs/development.md says how to run them.
+if(NOT UCCL_EP_SANITIZE MATCHES "fuzzer-no-link")
+  return()
+endif()
+
+function(uccl_ep_fuzzer name library)
+  add_executable(fuzz_${name} ${name}.cc)
+  target_link_libraries(fuzz_${name} PRIVATE ${library})
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers fuzz_${name})
+  add_test(NAME fuzz.${name} COMMAND fuzz_${name} -seed=1 -max_total_time=5 -timeout=30)
+  set_tests_properties(fuzz.${name} PROPERTIES TIMEOUT 120)
+endfunction()
+
+add_custom_target(fuzzers)
+uccl_ep_fuzzer(calls uccl_ep_harness)
+uccl_ep_fuzzer(frames uccl_ep_proxy)
+uccl_ep_fuzzer(hellos uccl_ep_proxy)
+uccl_ep_fuzzer(immediates uccl_ep_proxy)
+if(TARGET uccl_ep_stand_in)
+  uccl_ep_fuzzer(rdma_set_up uccl_ep_proxy)
+  add_dependencies(fuzz_rdma_set_up uccl_ep_stand_in)
+  target_compile_definitions(fuzz_rdma_set_up PRIVATE
+    UCCL_EP_STAND_IN="$<TARGET_FILE_DIR:uccl_ep_stand_in>")
+endif()
