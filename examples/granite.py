@@ -102,7 +102,9 @@ def load(
             q, k, v = (dense(f"layers.{i}.self_attn.{x}_proj", None, heads) for x in "qkv")
             return Layer(
                 dense(f"layers.{i}.input_layernorm"),
-                *(q, k, v),
+                q,
+                k,
+                v,
                 dense(f"layers.{i}.self_attn.o_proj", heads),
                 dense(f"layers.{i}.post_attention_layernorm"),
                 load_moe(folder, i, group=group, dtype=dtype),

@@ -244,6 +244,7 @@ class Group:
 
     def _shut_down(self, runtime: native.Group, linger: float) -> None:
         try:
+            # This also takes the last reading, which stats() and flight_record() then keep.
             if self._recorder.is_waiting() and runtime.failure() is None:
                 record = self._recorder.text(brief=True)
                 _logger.warning("The group is closed while calls are waiting:\n%s", record)
@@ -270,7 +271,10 @@ class Group:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.close() if error_type is None else _close_in_a_hurry([self])
+        if error_type is None:
+            self.close()
+        else:
+            _close_in_a_hurry([self])
 
     def __repr__(self) -> str:
         name = f", name={self._name!r}" if self._name else ""
