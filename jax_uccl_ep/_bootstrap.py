@@ -9,7 +9,16 @@ from typing import Any
 
 import jax
 
-from jax_uccl_ep import _compat, _devices, _environment, _hosts, _rounds, _seating, _settings
+from jax_uccl_ep import (
+    _compat,
+    _devices,
+    _environment,
+    _hosts,
+    _rounds,
+    _seating,
+    _settings,
+    _tuned,
+)
 from jax_uccl_ep._errors import CommunicationError
 from jax_uccl_ep._extension import native
 from jax_uccl_ep._fabric import survey
@@ -32,6 +41,7 @@ class Connection:
     listen_host: str
     transport: str = "tcp"  # For the paths that cross the network.
     device_name: str | None = None
+    tuned: _tuned.Installed = dataclasses.field(default_factory=_tuned.Installed)
     # For each local position, the ranks that it exchanges with through device memory.
     device_peers: dict[int, list[int]] = dataclasses.field(default_factory=dict)
 
@@ -90,9 +100,13 @@ def connect(
 
     def listen() -> dict[int, dict[str, str]]:
         host = _listening_address(peers, me, interface) if paths.use_network else ""
-        seatings, seats, name = {}, {}, None
+        seatings, seats, name, tuned = {}, {}, None, _tuned.Installed()
+        if settings.tuned:
+            tuned = _tuned.find(settings.kernels, ranks.devices[positions[0]].device_kind)
         for a in positions:
-            device = _devices.open_device(settings.kernels, ranks.devices[a], settings.timeout)
+            device = _devices.open_device(
+                settings.kernels, ranks.devices[a], settings.timeout, tuned.gpu_library
+            )
             name, bus_id = (device.name, device.bus_id) if device else (None, "")
             inventory = inventories.get(a) if transport != "tcp" else None
             seating = seatings[a] = _seating.seat(paths, a, bus_id, inventory, transport)
@@ -100,9 +114,11 @@ def connect(
             seats[a] = native.Seat(seating.cores, device, paths.neighbours(a), seating.rdma, direct)
         token = bytes.fromhex(peers[processes[0]]["token"])
         quiet = any(peer["on device"] for peer in peers.values())
-        runtime = _make_runtime(ranks, key, seats, settings, layout, token, host, quiet, islands)
+        runtime = _make_runtime(
+            ranks, key, seats, settings, layout, token, host, quiet, islands, tuned.cpu_kernels
+        )
         own_paths = {a: paths.of(a) for a in positions}
-        made.append(Connection(runtime, layout, own_paths, seatings, host, transport, name))
+        made.append(Connection(runtime, layout, own_paths, seatings, host, transport, name, tuned))
         return {
             a: {p.name: runtime.address(a, p) for p in native.Path}
             | {"device": runtime.device_handle(a).hex()}
@@ -125,7 +141,7 @@ def connect(
         addresses = _rounds.all_or_none(gather, processes, listen)
         reached = _rounds.all_or_none(gather, processes, link)
         _rounds.all_or_none(gather, processes, start)
-        for warning in _slow_paths(paths, offers, made[0]):
+        for warning in [*_slow_paths(paths, offers, made[0]), *made[0].tuned.warnings]:
             warnings.warn(f"jax_uccl_ep: {warning}", RuntimeWarning, stacklevel=3)
     except BaseException:
         for connection in made:
@@ -221,6 +237,7 @@ def _make_runtime(
     listen_host: str = "",
     quiet_peers: bool = False,
     hosts: Sequence[Sequence[int]] = (),
+    tuned: Sequence[native.TunedKernel] = (),
 ) -> native.Group:
     return native.make_group(
         layout=layout,
@@ -238,4 +255,5 @@ def _make_runtime(
         max_blocks=settings.max_blocks or 0,
         name=key,
         hosts=hosts,
+        tuned=tuned,
     )

@@ -23,6 +23,7 @@ def lines(
     if connection is None:
         yield f"not connected; would hold {layout.buffer_bytes} bytes a rank"
         return
+    yield from [f"tuned: {entry}" for entry in connection.tuned.entries] or ["tuned: none"]
     networked = sum(native.Path.NETWORK in paths for paths in connection.paths.values())
     yield f"network: {_network(connection) if networked else 'none'}"
     yield (

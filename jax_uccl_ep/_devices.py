@@ -53,7 +53,9 @@ def kernels_for(backend: str, device: Any) -> str:
     return vendor
 
 
-def open_device(kernels: str, device: Any, timeout: float) -> native.Device | None:
+def open_device(
+    kernels: str, device: Any, timeout: float, tuned_library: Path | None = None
+) -> native.Device | None:
     if kernels == "cpu":
         return None
     if kernels == "simt":
@@ -61,4 +63,4 @@ def open_device(kernels: str, device: Any, timeout: float) -> native.Device | No
         return native.simt_device(device.id, patience=patience, **_environment.executor())
     if lack := why_not_built(kernels):
         raise ValueError(f"Group: {lack}, or pass backend='xla' to run on XLA's collectives")
-    return native.open_device(str(library(kernels)), device.local_hardware_id)
+    return native.open_device(str(tuned_library or library(kernels)), device.local_hardware_id)

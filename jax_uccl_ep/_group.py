@@ -61,6 +61,7 @@ class Group:
       max_blocks: The most blocks in a GPU kernel. By default 32 in those that wait for other ranks,
         and otherwise as many as fill the GPU.
       graph_capture: Lets XLA capture the GPU kernels in CUDA or HIP graphs.
+      tuned: Uses the kernels that `jax-uccl-ep tune` has installed for this processor.
       interface: The network interface or IP address to listen on. By default loopback on one host,
         and otherwise the address that leads to `jax.distributed`'s coordinator, among those that
         `JAX_UCCL_EP_INTERFACE` or `NCCL_SOCKET_IFNAME` allows.
@@ -92,6 +93,7 @@ class Group:
         proxy_threads: int = 1,
         max_blocks: int | None = None,
         graph_capture: bool = False,
+        tuned: bool = True,
         interface: str | None = None,
         rdma: RdmaOptions | None = None,
         allgather: AllGather | None = None,
@@ -117,6 +119,7 @@ class Group:
             proxy_threads=proxy_threads,
             max_blocks=max_blocks,
             graph_capture=graph_capture,
+            tuned=tuned,
             rdma=RdmaOptions() if rdma is None else rdma,
             ranks=self._ranks.size,
         )
@@ -164,7 +167,7 @@ class Group:
         return self._layout.buffer_bytes
 
     def describe(self) -> str:
-        """The backend, the path to each peer, the NICs, the threads and the bytes held, as text."""
+        """The backend, its tuned kernels, and the paths, NICs, threads and bytes held, as text."""
         title = f"{self!r}: {self._ranks.slices} slice(s) on {self._ranks.platform}"
         lines = _description.lines(self._settings, self._layout, self._connection)
         return "\n".join([title, *lines])

@@ -2,12 +2,15 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Final
+from typing import Any, Final
 
 ABI_VERSION: int
 PROTOCOL_VERSION: int
 DEFAULT_SILENCE: int
 MAX_RANKS: int
+MAX_LINKS: int
+STREAM_FROM_BYTES: int
+TUNED_ABI: int
 MAX_LANES: int
 MAX_QUEUE_PAIRS: int
 MAX_BLOCK_THREADS: int
@@ -147,6 +150,22 @@ class Span:
     bytes: Final[int]
     arrivals: Final[int]
 
+class Tunable(enum.Enum):
+    combine = 0
+    expand = 1
+    quantize = 2
+
+class Element(enum.Enum):
+    float16 = 0
+    bfloat16 = 1
+    float32 = 2
+    float64 = 3
+
+class TunedKernel:
+    def __init__(
+        self, path: str, kernel: Tunable, element: Element, hidden: int, top_k: int, tokens: int, /
+    ) -> None: ...
+
 class Group:
     def address(self, position: int, path: Path, /) -> str: ...
     def connect(
@@ -180,7 +199,9 @@ def make_group(
     max_blocks: int,
     name: str,
     hosts: Sequence[Sequence[int]],
+    tuned: Sequence[TunedKernel],
 ) -> Group: ...
+def run_reference(kernel: Tunable, arena: Any, /) -> None: ...
 def open_device(library: str, ordinal: int, /) -> Device: ...
 def simt_device(
     ordinal: int, warp_size: int, block_warps: int, resident_blocks: int, seed: int, patience: float

@@ -31,6 +31,7 @@ class Settings:
     proxy_threads: int
     max_blocks: int | None
     graph_capture: bool
+    tuned: bool
     rdma: RdmaOptions
     ranks_per_host: int | None
     ranks: int
@@ -53,6 +54,7 @@ class Settings:
         if self.max_blocks is not None:
             self._store("max_blocks", _checks.integer("Group: max_blocks", self.max_blocks))
         self._store("graph_capture", _checks.flag("Group: graph_capture", self.graph_capture))
+        self._store("tuned", _checks.flag("Group: tuned", self.tuned))
         if not isinstance(self.rdma, RdmaOptions):
             raise TypeError(f"Group: rdma must be an RdmaOptions or None, got {self.rdma!r}")
         if self.kernels == "xla" and self.transport != "auto":

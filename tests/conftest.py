@@ -11,6 +11,7 @@ if os.environ.get("TEST_PLATFORM", "cpu") == "cpu":
     # LLVM's optimiser would take half of the tests' time. XLA's own passes all still run.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Subprocesses share the GPUs.
+os.environ["JAX_UCCL_EP_TUNED"] = os.devnull  # Not the kernels that this user has installed.
 jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

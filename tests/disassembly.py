@@ -31,7 +31,7 @@ class Binary:
         text = (ROOT / "xla_ffi" / "gpu" / "kernels" / file).read_text().splitlines()
         (line,) = (number for number, code in enumerate(text, 1) if source in code)
         found = enumerate(self.instructions)
-        return [n for n, i in found if i.kernel == kernel and (file, line) in i.lines]
+        return [n for n, i in found if i.kernel == kernel and (Path(file).name, line) in i.lines]
 
 
 def run(tool, *arguments, **options):

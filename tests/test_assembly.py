@@ -73,10 +73,10 @@ def test_nothing_spills_to_memory(code):
 
 
 def test_rows_move_128_bits_at_a_time_with_several_loads_in_flight(code):
-    copy, formats = ("rows.h", "copy_in_pieces<kWide, 8>("), 4
+    copy, formats = ("tunable/expand.h", "copy_in_pieces<kWide, kCopiedPieces>("), 4
     assert code.count("wide load", "Scatterer", *copy) >= 8
     assert code.count("wide store", "Scatterer", *copy) >= 8
-    sums = ("rows.h", "sum_in_pieces<Format, kWide>(")
+    sums = ("tunable/combine.h", "sum_in_pieces<Format, kWide>(")
     for kernel, terms in {"Scatterer": 1, "Gatherer": 2}.items():
         assert code.count("wide load", kernel, *sums) >= 4 * terms * formats
         assert code.count("wide store", kernel, *sums) >= 4 * formats

@@ -198,8 +198,8 @@ void Engine::launch(Call& call) {
   if (device_) {
     return device_->launch(call.operation, call.describe(), device_->stream(), call.source);
   }
-  exchange_ =
-      cpu::make_exchange({rings_, calls(), call.describe(), listeners_.on_fault}, call.operation);
+  exchange_ = cpu::make_exchange(
+      {rings_, calls(), call.describe(), listeners_.on_fault, options_.tuned}, call.operation);
   exchange_->start();
 }
 

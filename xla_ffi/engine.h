@@ -42,6 +42,7 @@ class Engine {
   struct Options {
     bool sequenced = true;     // False if a stream orders the calls, which then do not come here.
     bool quiet_peers = false;  // Whether some write from a device, and so ring no doorbell.
+    std::vector<cpu::TunedKernel> tuned;
   };
 
   // Both are called by the thread that has the wheel.

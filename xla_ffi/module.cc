@@ -20,6 +20,7 @@
 #include "xla_ffi/interrupts.h"
 #include "xla_ffi/loopback.h"
 #include "xla_ffi/probes.h"
+#include "xla_ffi/tune/bindings.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -28,7 +29,7 @@ namespace uccl_ep {
 namespace {
 
 // Raised with every change to these bindings or to the handlers' signatures.
-constexpr int kAbiVersion = 7;
+constexpr int kAbiVersion = 8;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -170,7 +171,8 @@ std::shared_ptr<Group> make_group(const WindowLayout& layout, uint32_t slices,
                                   uint32_t silence, uint64_t first_count,
                                   std::optional<uint64_t> shuffle_seed, bool sequenced,
                                   bool quiet_peers, uint32_t max_blocks, std::string name,
-                                  std::vector<std::vector<uint32_t>> hosts) {
+                                  std::vector<std::vector<uint32_t>> hosts,
+                                  std::vector<cpu::TunedKernel> tuned) {
   Endpoint::Options endpoint{.listen_host = std::move(listen_host),
                              .proxy_threads = proxy_threads,
                              .proxy = {.first_count = first_count},
@@ -184,7 +186,7 @@ std::shared_ptr<Group> make_group(const WindowLayout& layout, uint32_t slices,
                                                 slices,
                                                 std::move(seats),
                                                 endpoint,
-                                                {sequenced, quiet_peers},
+                                                {sequenced, quiet_peers, std::move(tuned)},
                                                 max_blocks,
                                                 std::move(name),
                                                 std::move(hosts)});
@@ -285,7 +287,7 @@ void bind_group(nb::module_& module) {
   module.def("make_group", &make_group, "layout"_a, "slices"_a, "seats"_a, "token"_a,
              "listen_host"_a, "proxy_threads"_a, "timeout"_a, "silence"_a, "first_count"_a,
              "shuffle_seed"_a.none(), "sequenced"_a, "quiet_peers"_a, "max_blocks"_a, "name"_a,
-             "hosts"_a);
+             "hosts"_a, "tuned"_a);
   // The table shares the C++ object only, so that XLA's threads never need the GIL to drop it.
   module.def("publish_group", [](const std::string& key, Group& group) {
     publish_group(key, group.shared_from_this());
@@ -330,6 +332,7 @@ NB_MODULE(_native, module) {
   bind_rdma(module);
   bind_layout(module);
   bind_records(module);
+  bind_tuning(module);
   bind_group(module);
   bind_probes(module);
   module.def("has_unheard_interrupt", &has_unheard_interrupt);

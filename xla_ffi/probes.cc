@@ -71,8 +71,12 @@ void move_bytes(const BareWork& work, const std::byte* x, const std::vector<size
   const size_t bytes = work.row_bytes, used = slot_rows.size();
   const Buffer rows = allocate(work.capacity * bytes), y = allocate(work.tokens * bytes);
   const cpu::Store store = cpu::prepare_output(rows.get(), work.capacity * bytes);
-  for (size_t slot = 0; slot < used; ++slot) {
-    kernels.copy(rows.get() + slot_rows[slot] * bytes, x + slot / work.top_k * bytes, bytes, store);
+  std::vector<std::byte*> outs(work.top_k);
+  for (size_t token = 0; token < work.tokens; ++token) {
+    for (size_t k = 0; k < work.top_k; ++k) {
+      outs[k] = rows.get() + slot_rows[token * work.top_k + k] * bytes;
+    }
+    kernels.expand(outs.data(), outs.size(), x + token * bytes, bytes, store);
   }
   cpu::clear(rows.get() + used * bytes, (work.capacity - used) * bytes, store);
   kernels.fence();

@@ -158,7 +158,7 @@ class Dispatch final : public ScatterBase {
       int32_t& next = next_arrivals_[source.rank];
       if (next == plan_.source_starts[source.rank + 1]) throw failures::bad_records(source.rank);
       plan_.arrivals[next++] = {first_slot + k, static_cast<int32_t>(row)};
-      write_row(source, k, static_cast<int32_t>(row));
+      add_row(source, k, static_cast<int32_t>(row));
     }
   }
 

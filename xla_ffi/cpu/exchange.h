@@ -10,6 +10,7 @@
 
 #include "xla_ffi/cpu/plan.h"
 #include "xla_ffi/cpu/relay.h"
+#include "xla_ffi/cpu/tuned.h"
 #include "xla_ffi/operation.h"
 
 namespace uccl_ep::cpu {
@@ -20,6 +21,7 @@ struct Turn {
   uint64_t call;                 // Its number.
   std::string_view description;  // Must be the same on every rank.
   std::function<void(const RoutingFault&)> on_fault;
+  std::span<const TunedKernel> tuned;
 };
 
 // No method waits, so one thread can drive an exchange and still watch for failures.

@@ -16,7 +16,9 @@ struct VectorOf {
 template <typename T, size_t kBytes>
 using Vector = typename VectorOf<T, kBytes>::Type;
 
-constexpr size_t kLine = 64;
+constexpr size_t kLine = 64, kBlock = Fp8Row::kBlock;
+
+inline size_t to_next_line(const std::byte* at) { return -reinterpret_cast<uintptr_t>(at) % kLine; }
 
 template <typename V>
 V load(const std::byte* from) {

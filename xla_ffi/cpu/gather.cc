@@ -26,6 +26,7 @@ class Gather final : public Exchange {
     for (const GatherData::Sum& sum : data_.sums) {
       offsets_.push_back(record_.add_vector(sum.type.bytes));
       stores_.push_back(prepare_output(sum.out, shape_.tokens * sum.type.bytes));
+      kernels_.push_back(choose_sum(turn.tuned, sum.type, shape_));
     }
     own_record_.resize(record_.bytes / kUnit);
     for (uint32_t rank = 0; rank < ranks_; ++rank) unsent_.push_back(arrivals_from(plan_, rank));
@@ -94,8 +95,16 @@ class Gather final : public Exchange {
                weights ? weights + arrival.row * scalar_bytes(type.element) : nullptr});
         }
       }
-      arithmetic(type.element)
-          .sum(record + offsets_[s], terms_.data(), terms_.size(), type.bytes, Store::kCached);
+      sum_terms(s, record + offsets_[s], Store::kCached);
+    }
+  }
+
+  void sum_terms(size_t s, std::byte* out, Store store) {
+    const RowType type = data_.sums[s].type;
+    kernels_[s](out, terms_.data(), terms_.size(), type.bytes, store);
+    // No test of its results shows that a tuned kernel has not streamed into a record.
+    if (store == Store::kCached && kernels_[s] != arithmetic(type.element).sum) {
+      row_kernels().fence();
     }
   }
 
@@ -109,9 +118,7 @@ class Gather final : public Exchange {
       for (size_t s = 0; s < data_.sums.size(); ++s) {
         terms_.clear();
         for (const std::byte* part : parts) terms_.push_back({part + offsets_[s], nullptr});
-        const RowType type = data_.sums[s].type;
-        arithmetic(type.element)
-            .sum(record + offsets_[s], terms_.data(), terms_.size(), type.bytes, Store::kCached);
+        sum_terms(s, record + offsets_[s], Store::kCached);
       }
     };
   }
@@ -170,8 +177,7 @@ class Gather final : public Exchange {
       }
       terms_.clear();
       for (uint32_t rank : ranks) terms_.push_back({partials_[rank] + offsets_[s], nullptr});
-      arithmetic(type.element)
-          .sum(out + next_ * type.bytes, terms_.data(), terms_.size(), type.bytes, stores_[s]);
+      sum_terms(s, out + next_ * type.bytes, stores_[s]);
     }
   }
 
@@ -190,6 +196,7 @@ class Gather final : public Exchange {
   GatherData data_;
   std::vector<size_t> offsets_;  // Of each sum in a record.
   std::vector<Store> stores_;
+  std::vector<Sum*> kernels_;
   Destinations destinations_;
   std::vector<std::span<const Arrival>> unsent_;  // For each source.
   std::vector<const std::byte*> partials_;        // For each rank, its record of token `next_`.

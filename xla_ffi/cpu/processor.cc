@@ -15,7 +15,6 @@ namespace uccl_ep::cpu {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
-constexpr size_t kStreamFromBytes = 4 << 20;
 
 const RowKernels& choose_row_kernels() {
   const char* wanted = std::getenv("JAX_UCCL_EP_CPU_KERNELS");

@@ -13,6 +13,8 @@ std::vector<const RowKernels*> supported_row_kernels();
 // The fastest, or the one that the environment variable JAX_UCCL_EP_CPU_KERNELS names.
 const RowKernels& row_kernels();
 
+inline constexpr size_t kStreamFromBytes = 4 << 20;
+
 // Readies an output that is about to be written, and says how to write it.
 Store prepare_output(std::byte* data, size_t bytes);
 

@@ -32,19 +32,25 @@ struct Product {
   }
 };
 
+// The kernels in tunable/, which an installed kernel may replace: see xla_ffi/tune/abi.h.
+using Sum = void(std::byte* out, const Term* terms, size_t count, size_t bytes, Store store);
+using Expand = void(std::byte* const* outs, size_t count, const std::byte* in, size_t bytes,
+                    Store store);
+using Quantise = void(std::byte* out, const std::byte* in, Fp8Row row, Wire wire);
+
 struct RowKernels {
   struct Arithmetic {
-    void (*sum)(std::byte* out, const Term* terms, size_t count, size_t bytes, Store store);
+    Sum* sum;
     void (*dot)(std::byte* out, const std::byte* a, const std::byte* b, size_t bytes);
     void (*multiply)(const Product& product);
 
     // To and from an FP8 wire. Null for float64.
-    void (*quantise)(std::byte* out, const std::byte* in, Fp8Row row, Wire wire);
+    Quantise* quantise;
     void (*dequantise)(std::byte* out, const std::byte* in, Fp8Row row);
   };
 
   const char* name;
-  void (*copy)(std::byte* out, const std::byte* in, size_t bytes, Store store);
+  Expand* expand;
   void (*zero)(std::byte* out, size_t bytes, Store store);
   void (*fence)();
   Arithmetic arithmetic[4];  // By Element.

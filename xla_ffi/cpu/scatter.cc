@@ -17,11 +17,13 @@ ScatterBase::ScatterBase(const Turn& turn, const Operation& operation, std::span
       last_tokens_(ranks_ * header_layout_.lanes, -1) {
   for (size_t v = 0; v < held_.size(); ++v) {
     offsets_.push_back(record_.add_vector(data_.vectors[v].wire_bytes()));
-    if (data_.vectors[v].wire != Wire::kAsItIs)
-      held_[v].encoded.resize(data_.vectors[v].wire_bytes());
+    if (data_.vectors[v].wire == Wire::kAsItIs) continue;
+    held_[v].encoded.resize(data_.vectors[v].wire_bytes());
+    held_[v].quantise = choose_quantise(turn.tuned, data_.vectors[v].type, shape_);
   }
   for (const RowOutput& output : data_.outputs) {
-    stores_.push_back(prepare_output(output.out, shape_.capacity * out_bytes(output)));
+    writers_.push_back({prepare_output(output.out, shape_.capacity * out_bytes(output)),
+                        choose_expand(turn.tuned, out_bytes(output), shape_)});
     if (const TokenVectors& from = data_.vectors[output.vector];
         from.wire != Wire::kAsItIs && output.kind == RowOutput::kCopy) {
       held_[output.vector].decoded.resize(from.type.bytes);
@@ -69,7 +71,7 @@ const std::byte* ScatterBase::on_the_wire(int32_t token, size_t vector) {
   if (wire == Wire::kAsItIs) return row;
   Held& held = held_[vector];
   if (std::exchange(held.encoded_token, token) != token) {
-    arithmetic(type.element).quantise(held.encoded.data(), row, type.as_fp8(), wire);
+    held.quantise(held.encoded.data(), row, type.as_fp8(), wire);
   }
   return held.encoded.data();
 }
@@ -85,7 +87,9 @@ void ScatterBase::take(const Source& source) {
     arithmetic(type.element).dequantise(held.decoded.data(), held.wire, type.as_fp8());
     held.plain = held.decoded.data();
   }
+  rows_.clear();
   place(source);
+  for (size_t i = 0; !rows_.empty() && i < writers_.size(); ++i) write_rows(i);
 }
 
 bool ScatterBase::receive() {
@@ -116,29 +120,37 @@ bool ScatterBase::receive() {
   return progress;
 }
 
-void ScatterBase::write_row(const Source& source, int32_t k, int32_t row) {
+void ScatterBase::add_row(const Source& source, int32_t k, int32_t row) {
   if (const size_t bytes = data_.scalars.bytes) {
     const std::byte* scalars = source.record
                                    ? source.record + record_.scalars
                                    : data_.scalars.in + source.token * bytes * shape_.top_k;
     std::memcpy(data_.scalars.out + row * bytes, scalars + k * bytes, bytes);
   }
-  for (size_t i = 0; i < data_.outputs.size(); ++i) {
-    const RowOutput& output = data_.outputs[i];
-    const RowType type = data_.vectors[output.vector].type;
-    const std::byte* vector = held_[output.vector].plain;
+  rows_.push_back(row);
+}
+
+void ScatterBase::write_rows(size_t i) {
+  const RowOutput& output = data_.outputs[i];
+  const auto [store, expand] = writers_[i];
+  const RowType type = data_.vectors[output.vector].type;
+  const std::byte* vector = held_[output.vector].plain;
+  outs_.clear();
+  for (int32_t row : rows_) {
     std::byte* out = output.out + row * out_bytes(output);
     if (output.kind == RowOutput::kDot) {
       arithmetic(type.element).dot(out, vector, output.operand + row * type.bytes, type.bytes);
     } else if (output.kind == RowOutput::kScale) {
       const Term term{vector, output.operand + row * scalar_bytes(type.element)};
-      arithmetic(type.element).sum(out, &term, 1, type.bytes, stores_[i]);
-    } else if (type.bytes > 0) {
-      if (output.kind != RowOutput::kCopy) vector = held_[output.vector].wire;
-      if (output.kind == RowOutput::kScales) vector += type.as_fp8().scales_offset();
-      row_kernels().copy(out, vector, out_bytes(output), stores_[i]);
+      arithmetic(type.element).sum(out, &term, 1, type.bytes, store);
+    } else {
+      outs_.push_back(out);
     }
   }
+  if (outs_.empty() || type.bytes == 0) return;
+  if (output.kind != RowOutput::kCopy) vector = held_[output.vector].wire;
+  if (output.kind == RowOutput::kScales) vector += type.as_fp8().scales_offset();
+  expand(outs_.data(), outs_.size(), vector, out_bytes(output), store);
 }
 
 // Scalars and dot products are zeroed to the end in any case: they are small, and feed reductions.
@@ -156,7 +168,7 @@ void ScatterBase::pad(const int32_t* expert_index) {
     for (size_t i = 0; i < data_.outputs.size(); ++i) {
       const RowOutput& output = data_.outputs[i];
       const size_t count = output.kind == RowOutput::kDot ? rows : vector_rows;
-      clear(output.out + begin * out_bytes(output), count * out_bytes(output), stores_[i]);
+      clear(output.out + begin * out_bytes(output), count * out_bytes(output), writers_[i].store);
     }
   }
 }
@@ -187,8 +199,7 @@ class PlannedScatter final : public ScatterBase {
     const auto first = std::ranges::lower_bound(all, first_slot, {}, &Arrival::slot);
     const auto arrivals = arrivals_of({first, all.end()}, source.token, shape_.top_k);
     if (arrivals.empty()) routings_differ(source.rank);
-    for (const Arrival& arrival : arrivals)
-      write_row(source, arrival.slot - first_slot, arrival.row);
+    for (const Arrival& arrival : arrivals) add_row(source, arrival.slot - first_slot, arrival.row);
     rows_placed_[source.rank] += arrivals.size();
   }
 

@@ -24,9 +24,9 @@ class ScatterBase : public Exchange {
   // Adds to a record what only a subclass knows.
   virtual void annotate(std::byte* /*record*/, int32_t /*token*/) {}
 
-  // Calls write_row() for each row of a token.
+  // Calls add_row() for each row of a token.
   virtual void place(const Source& source) = 0;
-  void write_row(const Source& source, int32_t k, int32_t row);
+  void add_row(const Source& source, int32_t k, int32_t row);
 
   void pad(const int32_t* expert_index);
   void fill_with_nan();
@@ -37,6 +37,7 @@ class ScatterBase : public Exchange {
   bool local_work_done() const override { return next_local_ == shape_.tokens; }
   void pack(std::byte* record, int32_t token);
   void take(const Source& source);
+  void write_rows(size_t output);
   const std::byte* on_the_wire(int32_t token, size_t vector);
   size_t out_bytes(const RowOutput& output) const;
 
@@ -45,12 +46,21 @@ class ScatterBase : public Exchange {
     const std::byte *wire = nullptr, *plain = nullptr;
     std::vector<std::byte> encoded, decoded;  // If it is on an FP8 wire.
     int32_t encoded_token = -1;
+    Quantise* quantise = nullptr;
+  };
+
+  // How one output is written.
+  struct Writer {
+    Store store;
+    Expand* expand;
   };
 
   ScatterData data_;
   std::vector<Held> held_;
   std::vector<size_t> offsets_;  // Of each vector in a record.
-  std::vector<Store> stores_;    // For each output.
+  std::vector<Writer> writers_;
+  std::vector<int32_t> rows_;  // Of the token in hand.
+  std::vector<std::byte*> outs_;
   Destinations destinations_;
   int32_t next_to_send_ = 0, next_local_ = 0;
   size_t destinations_served_ = 0;    // Of token `next_to_send_`.

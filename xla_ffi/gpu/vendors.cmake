@@ -14,7 +14,7 @@ set(source ${CMAKE_CURRENT_SOURCE_DIR}/vendor_device.cu)
 get_filename_component(root ${CMAKE_CURRENT_SOURCE_DIR}/../.. ABSOLUTE)
 file(GLOB headers CONFIGURE_DEPENDS
   ${root}/proxy/*.h ${root}/proxy/rdma/rdma.h ${root}/xla_ffi/*.h
-  ${root}/xla_ffi/gpu/*.h ${root}/xla_ffi/gpu/kernels/*.h)
+  ${root}/xla_ffi/gpu/*.h ${root}/xla_ffi/gpu/kernels/*.h ${root}/xla_ffi/gpu/kernels/tunable/*.h)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/trial.cu "#include \"${root}/xla_ffi/gpu/vendor.h\"\n")
 
 # Sets `architectures`: those asked for, or else the defaults for which the compiler and its

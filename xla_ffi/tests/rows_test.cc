@@ -248,9 +248,10 @@ TEST(Rows, CopiesAndZeroesExactlyTheBytesAskedFor) {
   for (const RowKernels* kernels : variants()) {
     for (size_t offset = 0; offset < 66; ++offset) {
       for (size_t bytes : {0, 1, 255, 256, 257, 1000}) {
-        Bytes out(1200, std::byte{0xff}), expected = out;
-        std::copy_n(&source[1], bytes, &expected[offset]);
-        kernels->copy(&out[offset], &source[1], bytes, Store::kStream);
+        Bytes out(3600, std::byte{0xff}), expected = out;
+        std::byte* const outs[] = {&out[offset], &out[1216 + offset], &out[2400]};
+        for (std::byte* to : outs) std::copy_n(&source[1], bytes, &expected[to - out.data()]);
+        kernels->expand(outs, 3, &source[1], bytes, Store::kStream);
         kernels->fence();
         ASSERT_EQ(out, expected) << kernels->name;
         std::fill_n(&expected[offset], bytes, std::byte{0});

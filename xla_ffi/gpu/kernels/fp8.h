@@ -4,20 +4,10 @@
 // eight channels at a time, so sixteen lanes share a scale.
 #pragma once
 
-#include "xla_ffi/gpu/kernels/rows.h"
+#include "xla_ffi/gpu/kernels/tunable/quantize.h"
 
 namespace uccl_ep::gpu {
 namespace {
-
-// The value is at most 448, or NaN.
-UCCL_DEVICE uint32_t to_e4m3(float value) {
-  const uint32_t bits = bits_as<uint32_t>(value), magnitude = bits & 0x7fffffff;
-  const uint32_t normal = (magnitude - 0x3c000000 + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
-  // Float32 numbers near 2^14 are spaced as E4M3's subnormals are, so this add rounds.
-  const uint32_t subnormal = bits_as<uint32_t>(bits_as<float>(magnitude) + 0x1p14f) - 0x46800000;
-  if (magnitude > 0x7f800000) return 0xff;
-  return (magnitude < 0x3c800000 ? subnormal : normal) | (bits >> 24 & 0x80);
-}
 
 // A NaN comes only with a scale that is NaN, so it needs no case here.
 UCCL_DEVICE float from_e4m3(uint32_t code) {
@@ -26,48 +16,6 @@ UCCL_DEVICE float from_e4m3(uint32_t code) {
   return bits_as<float>((magnitude < 8 ? subnormal : (magnitude << 20) + 0x3c000000) | (code & 0x80)
                                                                                            << 24);
 }
-
-// Eight channels of `kBytes` each, of which `left` exist. If `whole`, that is all or none, and they
-// are aligned.
-template <size_t kBytes>
-struct Octet {
-  static constexpr size_t kPiece = smaller(8 * kBytes, kWide);
-
-  uint32_t words[2 * kBytes] = {};
-
-  UCCL_DEVICE void read(const std::byte* from, int32_t left, bool whole) {
-    if (whole) {
-      UCCL_UNROLL
-      for (size_t at = 0; at < 8 * kBytes; at += kPiece) {
-        const Bits<kPiece> piece = left > 0 ? load<kPiece>(from + at) : Bits<kPiece>{};
-        __builtin_memcpy(words + at / 4, &piece, kPiece);
-      }
-      return;
-    }
-    UCCL_UNROLL
-    for (int32_t i = 0; i < 8; ++i) {
-      if (i < left) words[i * kBytes / 4] |= load<kBytes>(from + i * kBytes).words[0] << shift(i);
-    }
-  }
-
-  UCCL_DEVICE void write(std::byte* to, int32_t left, bool whole) const {
-    if (whole) {
-      UCCL_UNROLL
-      for (size_t at = 0; at < 8 * kBytes; at += kPiece) {
-        Bits<kPiece> piece;
-        __builtin_memcpy(&piece, words + at / 4, kPiece);
-        if (left > 0) store<kPiece>(to + at, piece);
-      }
-      return;
-    }
-    UCCL_UNROLL
-    for (int32_t i = 0; i < 8; ++i) {
-      if (i < left) store<kBytes>(to + i * kBytes, {words[i * kBytes / 4] >> shift(i)});
-    }
-  }
-
-  UCCL_DEVICE static uint32_t shift(int32_t i) { return i * kBytes % 4 * 8; }
-};
 
 // A row in memory: FP8 if it has scales, and otherwise in its own type.
 template <typename Byte>
@@ -78,7 +26,8 @@ struct EitherRow {
 // The part of a row that a warp has in flight, as FP8.
 class Fp8Stretch {
  public:
-  static constexpr uint32_t kGroups = 4, kStride = 8 * kWarpSize, kChannels = kGroups * kStride;
+  static constexpr uint32_t kGroups = kOctets, kStride = 8 * kWarpSize,
+                            kChannels = kGroups * kStride;
 
   UCCL_DEVICE Fp8Stretch(uint32_t first, uint32_t channels, bool whole)
       : at_(first + 8 * lane()), left_(static_cast<int32_t>(channels - at_)), whole_(whole) {}
@@ -110,22 +59,7 @@ class Fp8Stretch {
     }
     UCCL_UNROLL
     for (uint32_t g = 0; g < kGroups; ++g) {
-      uint32_t most = 0;  // As bits, a NaN is greater than any number.
-      UCCL_UNROLL
-      for (uint32_t i = 0; i < 8; ++i) {
-        most = greatest(most, bits_as<uint32_t>(Format::get(values[g].words, i)) & 0x7fffffff);
-      }
-      UCCL_UNROLL
-      for (uint32_t half = Fp8Row::kBlock / 16; half > 0; half /= 2) {
-        most = greatest(most, shuffle(most, lane() ^ half));
-      }
-      const float quotient = bits_as<float>(most) / Fp8Row::kGreatest;
-      scales_[g] = Fp8Row::scale_for(bits_as<uint32_t>(quotient), wire);
-      UCCL_UNROLL
-      for (uint32_t i = 0; i < 8; ++i) {
-        const float scaled = Format::get(values[g].words, i) / bits_as<float>(scales_[g]);
-        codes_[g].words[i / 4] |= to_e4m3(scaled) << Octet<1>::shift(i);
-      }
+      scales_[g] = quantise_octet<Format>(values[g], wire, codes_[g]);
     }
   }
 

@@ -2,6 +2,7 @@
 // records, or merge one of this rank's own.
 #pragma once
 
+#include "xla_ffi/gpu/kernels/tunable/combine.h"
 #include "xla_ffi/gpu/kernels/worker.h"
 
 namespace uccl_ep::gpu {

@@ -1,4 +1,4 @@
-// The inner loops: a warp copies, sums or multiplies rows. xla_ffi/element.h fixes their bits.
+// What the inner loops share. xla_ffi/element.h fixes their bits, and tunable/ has the hottest.
 //
 // Lane l takes pieces l, l + warp size, ... of a row, so that accesses coalesce, and loads several
 // before it uses the first. A piece is 16 bytes if the rows are aligned to that, else one element.
@@ -62,24 +62,6 @@ UCCL_DEVICE void copy_in_pieces(const std::byte* from, uint32_t bytes, uint32_t 
   }
 }
 
-// Reads a row once and writes it to target(0), target(1), ..., which are whole rows from `base`.
-template <typename Target>
-UCCL_DEVICE void copy_row(const std::byte* from, size_t bytes, const std::byte* base,
-                          uint32_t copies, Target target) {
-  const size_t alignment = address_of(from) | address_of(base) | bytes;
-  if (alignment % kWide == 0) {
-    copy_in_pieces<kWide, 8>(from, bytes, copies, target);
-  } else if (alignment % 4 == 0) {
-    copy_in_pieces<4, 8>(from, bytes, copies, target);
-  } else {
-    copy_in_pieces<1, 8>(from, bytes, copies, target);
-  }
-}
-
-UCCL_DEVICE void copy_row(const std::byte* from, size_t bytes, std::byte* to) {
-  copy_row(from, bytes, to, 1, [=](uint32_t) { return to; });
-}
-
 // For any `threads` threads, of which this is number `thread`. All bytes of `word` are alike.
 UCCL_DEVICE void fill(std::byte* to, size_t bytes, uint32_t word, uint32_t thread,
                       uint32_t threads) {
@@ -99,6 +81,48 @@ UCCL_DEVICE void copy_scalar(const std::byte* from, size_t bytes, std::byte* to)
   for (size_t at = 0; at < bytes; at += 4) store<4>(to + at, from ? load<4>(from + at) : Bits<4>{});
 }
 
+// Eight channels of `kBytes` each, of which `left` exist. If `whole`, that is all or none, and they
+// are aligned.
+template <size_t kBytes>
+struct Octet {
+  static constexpr size_t kPiece = smaller(8 * kBytes, kWide);
+
+  uint32_t words[2 * kBytes] = {};
+
+  UCCL_DEVICE void read(const std::byte* from, int32_t left, bool whole) {
+    if (whole) {
+      UCCL_UNROLL
+      for (size_t at = 0; at < 8 * kBytes; at += kPiece) {
+        const Bits<kPiece> piece = left > 0 ? load<kPiece>(from + at) : Bits<kPiece>{};
+        __builtin_memcpy(words + at / 4, &piece, kPiece);
+      }
+      return;
+    }
+    UCCL_UNROLL
+    for (int32_t i = 0; i < 8; ++i) {
+      if (i < left) words[i * kBytes / 4] |= load<kBytes>(from + i * kBytes).words[0] << shift(i);
+    }
+  }
+
+  UCCL_DEVICE void write(std::byte* to, int32_t left, bool whole) const {
+    if (whole) {
+      UCCL_UNROLL
+      for (size_t at = 0; at < 8 * kBytes; at += kPiece) {
+        Bits<kPiece> piece;
+        __builtin_memcpy(&piece, words + at / 4, kPiece);
+        if (left > 0) store<kPiece>(to + at, piece);
+      }
+      return;
+    }
+    UCCL_UNROLL
+    for (int32_t i = 0; i < 8; ++i) {
+      if (i < left) store<kBytes>(to + i * kBytes, {words[i * kBytes / 4] >> shift(i)});
+    }
+  }
+
+  UCCL_DEVICE static uint32_t shift(int32_t i) { return i * kBytes % 4 * 8; }
+};
+
 // ---- Sums ----
 
 struct Term {
@@ -111,86 +135,6 @@ UCCL_DEVICE Term weighted(const std::byte* row, const std::byte* weights, int32_
   if (weights == nullptr) return {row, 1};
   if (element == Element::kF64) return {row, reinterpret_cast<const double*>(weights)[index]};
   return {row, reinterpret_cast<const float*>(weights)[index]};
-}
-
-// One stretch of a sum, in registers.
-template <typename Format, size_t kBytes>
-class PartialSum {
- public:
-  static constexpr uint32_t kPieces = 4, kCount = kBytes / Format::kBytes;
-  using Part = Pieces<kBytes, kPieces>;
-  using Scalar = typename Format::Scalar;
-
-  UCCL_DEVICE PartialSum() {
-    UCCL_UNROLL
-    for (uint32_t i = 0; i < kPieces * kCount; ++i) sums_[i] = -Scalar{0};
-  }
-
-  UCCL_DEVICE void add(const Part& part, Scalar weight) {
-    UCCL_UNROLL
-    for (uint32_t i = 0; i < kPieces * kCount; ++i) {
-      sums_[i] = fused(weight, Format::get(part.bits[i / kCount].words, i % kCount), sums_[i]);
-    }
-  }
-
-  UCCL_DEVICE Part rounded() const {
-    Part part{};
-    UCCL_UNROLL
-    for (uint32_t i = 0; i < kPieces * kCount; ++i) {
-      Format::put(part.bits[i / kCount].words, i % kCount, sums_[i]);
-    }
-    return part;
-  }
-
- private:
-  Scalar sums_[kPieces * kCount];
-};
-
-template <typename Format, size_t kBytes, typename ListTerms>
-UCCL_DEVICE void sum_in_pieces(std::byte* out, uint32_t bytes, const Term* list, uint32_t terms,
-                               ListTerms list_terms) {
-  using Sum = PartialSum<Format, kBytes>;
-  using Part = typename Sum::Part;
-  UCCL_ROLLED
-  for (uint32_t at = 0; at < bytes; at += Part::kSpan) {
-    const int32_t left = Part::left_at(at, bytes);
-    Sum sum;
-    UCCL_ROLLED
-    for (uint32_t first = 0; first < terms; first += kWarpSize) {
-      if (at == 0 || terms > kWarpSize) {
-        sync_warp();
-        list_terms(first);
-        sync_warp();
-      }
-      const uint32_t count = least(terms - first, kWarpSize);
-      UCCL_ROLLED
-      for (uint32_t t = 0; t < count; t += 2) {
-        const bool pair = t + 1 < count;
-        Part a, b;
-        a.read(list[t].row + Part::mine(at), left);
-        b.read(list[t + pair].row + Part::mine(at), pair ? left : 0);
-        sum.add(a, static_cast<typename Sum::Scalar>(list[t].weight));
-        if (pair) sum.add(b, static_cast<typename Sum::Scalar>(list[t + 1].weight));
-      }
-    }
-    sum.rounded().write(out + Part::mine(at), left);
-  }
-}
-
-// Sums one or more terms, of which `out` may be one. A warp's worth at a time stand in `list`, in
-// shared memory, where `list_terms(first)` puts those from `first` on. Usually that is all of them,
-// and is done once. Every row's address is a multiple of whatever `bases` is a multiple of.
-template <typename ListTerms>
-UCCL_DEVICE void sum_rows(std::byte* out, RowType type, size_t bases, const Term* list,
-                          uint32_t terms, ListTerms list_terms) {
-  with_format(type.element, [&](auto format) {
-    using Format = decltype(format);
-    if ((address_of(out) | bases | type.bytes) % kWide == 0) {
-      sum_in_pieces<Format, kWide>(out, type.bytes, list, terms, list_terms);
-    } else {
-      sum_in_pieces<Format, Format::kBytes>(out, type.bytes, list, terms, list_terms);
-    }
-  });
 }
 
 // ---- Dot products ----

@@ -3,6 +3,8 @@
 
 #include "xla_ffi/gpu/kernels/fp8.h"
 #include "xla_ffi/gpu/kernels/placement.h"
+#include "xla_ffi/gpu/kernels/tunable/combine.h"
+#include "xla_ffi/gpu/kernels/tunable/expand.h"
 #include "xla_ffi/gpu/kernels/worker.h"
 
 namespace uccl_ep::gpu {
@@ -66,7 +68,7 @@ class Scatterer {
       const std::byte* vector = vector_of({0, token, nullptr}, v);
       std::byte* to = record + call_.offsets[v];
       if (vectors.wire == Wire::kAsItIs) {
-        copy_row(vector, vectors.type.bytes, to);
+        copy_row(vector, vectors.type.bytes, to, 1, [=](uint32_t) { return to; });
         continue;
       }
       const EitherRow<std::byte> row{to, to + vectors.type.as_fp8().scales_offset()};

@@ -7,12 +7,18 @@
 #include <cmath>
 #include <cstring>
 
-#include "xla_ffi/cpu/rows_generic.h"
+#include "xla_ffi/cpu/formats.h"
 #include "xla_ffi/gpu/simt/thread.h"
 
 #define UCCL_DEVICE inline
 #define UCCL_UNROLL
 #define UCCL_ROLLED
+
+// Added to addresses by load() and store(). The tuner gives its candidates addresses at which
+// nothing is mapped, so that they cannot reach a row in any other way.
+#ifndef UCCL_EP_SIMT_SHIFT
+#define UCCL_EP_SIMT_SHIFT 0
+#endif
 
 namespace uccl_ep::gpu {
 namespace {
@@ -94,7 +100,7 @@ template <size_t kBytes>
 Bits<kBytes> load(const std::byte* from, Where where = {}) {
   if (reinterpret_cast<uintptr_t>(from) % kBytes != 0) simt::trap("a misaligned load", where);
   Bits<kBytes> bits{};
-  std::memcpy(&bits, from, kBytes);
+  std::memcpy(&bits, from + UCCL_EP_SIMT_SHIFT, kBytes);
   return bits;
 }
 
@@ -104,7 +110,7 @@ void await_load(Bits<kBytes>&) {}
 template <size_t kBytes>
 void store(std::byte* to, const Bits<kBytes>& bits, Where where = {}) {
   if (reinterpret_cast<uintptr_t>(to) % kBytes != 0) simt::trap("a misaligned store", where);
-  std::memcpy(to, &bits, kBytes);
+  std::memcpy(to + UCCL_EP_SIMT_SHIFT, &bits, kBytes);
 }
 
 inline float fused(float a, float b, float c) { return std::fma(a, b, c); }

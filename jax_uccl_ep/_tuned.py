@@ -1,0 +1,175 @@
+"""The kernels that `jax-uccl-ep tune` has installed. docs/tuning.md gives their format."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import platform
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from jax_uccl_ep import _environment
+from jax_uccl_ep._extension import native
+
+VERSION = 1
+SOURCES = Path(native.__file__).with_name("sources")
+
+# The other flags of an x86 processor come and go with its microcode and its hypervisor.
+_INSTRUCTION_SETS = re.compile(
+    r"(ss?se|avx|amx|apx|fma|f16c|bmi|abm|adx|gfni|v?aes|v?pclmul|mov|popcnt|cl[fwz]|3dnow|sha).*"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Processor:
+    name: str
+    features: tuple[str, ...] = ()
+
+    @classmethod
+    @functools.cache
+    def host(cls) -> Self:
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        facts = dict(re.findall(r"^(.*?)\s*: (.*)$", first, re.MULTILINE))
+        keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+        model = " ".join(facts[key] for key in keys if key in facts) or platform.machine()
+        features = [*filter(_INSTRUCTION_SETS.fullmatch, facts.get("flags", "").split())]
+        features += facts.get("Features", "").split()
+        return cls(f"{model} {native.cpu_kernels()}", tuple(sorted(features)))
+
+    def folder(self) -> Path:
+        data = Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"))
+        root = Path(_environment.text("TUNED") or data / "jax_uccl_ep" / "tuned")
+        return root / re.sub(r"\W+", "-", self.name).strip("-").lower()
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    kernel: str
+    target: str  # "cpu", "cuda" or "rocm".
+    abi: str
+    processor: str
+    features: list[str]
+    dtype: str
+    hidden: int
+    top_k: int
+    tokens: int
+    speedup: float
+    author: str
+    source: str
+    library: str  # Its SHA-256.
+
+    @property
+    def stem(self) -> str:
+        """A GPU's kernels are all in one library, which is loaded before any shape is known."""
+        if self.target != "cpu":
+            return f"{self.kernel}-{self.target}"
+        return (
+            f"{self.kernel}-abi{self.abi}-{self.dtype}-h{self.hidden}-k{self.top_k}-t{self.tokens}"
+        )
+
+    @property
+    def library_name(self) -> str:
+        """No library is replaced under its name, because a process may have it mapped."""
+        return f"{self.stem}.{self.library[:16]}.so"
+
+    def to_json(self) -> str:
+        fields = {"version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields["version"]) != VERSION:
+                raise StaleError(f"its format is version {version}, and this is {VERSION}")
+            if fields.pop("checksum") != _checksum(fields):
+                raise ValueError("its checksum is wrong")
+            del fields["version"]
+            return cls(**fields)
+        except (KeyError, TypeError) as error:
+            raise ValueError("it is not an entry") from error
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel} for {self.dtype}, hidden {self.hidden}, top-{self.top_k}, "
+            f"{self.tokens} tokens ({self.speedup:.2f}x, by {self.author})"
+        )
+
+
+class StaleError(ValueError):
+    pass
+
+
+@dataclasses.dataclass
+class Installed:
+    """What a group can use, and a warning for each entry that it cannot."""
+
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    cpu_kernels: list[native.TunedKernel] = dataclasses.field(default_factory=list)
+    gpu_library: Path | None = None
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return digest(json.dumps(fields, sort_keys=True).encode())
+
+
+def gpu_abi(sources: Iterable[str]) -> str:
+    """A GPU's library is made of these winners and of all the rest of this release's kernels."""
+    shipped = (path.read_bytes() for path in sorted(SOURCES.rglob("*")) if path.is_file())
+    return digest(b"".join([*shipped, *sorted(source.encode() for source in sources)]))
+
+
+def find(kernels: str, device_kind: str) -> Installed:
+    """`kernels` is as from `_devices.kernels_for`."""
+    installed = Installed()
+    if kernels in ("xla", "simt"):
+        return installed
+    processor = Processor.host() if kernels == "cpu" else Processor(device_kind)
+
+    def ignore(path: Path, error: Exception) -> None:
+        installed.warnings.append(
+            f"the tuned kernel {path} is {'stale' if isinstance(error, StaleError) else 'damaged'}"
+            f" and is ignored: {error}. Tune it again, or delete it."
+        )
+
+    entries = {}
+    for path in sorted(processor.folder().glob("*.json")):
+        try:
+            entries[path] = Entry.read(path)
+        except (OSError, ValueError) as error:
+            ignore(path, error)
+    for path, entry in entries.items():
+        abi = str(native.TUNED_ABI)
+        if kernels != "cpu":
+            abi = gpu_abi(e.source for e in entries.values() if e.library == entry.library)
+        try:
+            _load(entry, path.with_name(entry.library_name), processor, abi, installed)
+        except (OSError, ValueError, RuntimeError) as error:
+            ignore(path, error)
+    return installed
+
+
+def _load(entry: Entry, library: Path, processor: Processor, abi: str, into: Installed) -> None:
+    if entry.abi != abi:
+        raise StaleError(f"it is for ABI {entry.abi[:12]}, and this is {abi[:12]}")
+    if entry.processor != processor.name:
+        raise StaleError(f"it is for {entry.processor}")
+    if lacking := set(entry.features) - set(processor.features):
+        raise StaleError(f"this processor lacks {', '.join(sorted(lacking))}")
+    if digest(library.read_bytes()) != entry.library:
+        raise ValueError(f"the checksum of {library.name} is wrong")
+    if entry.target == "cpu":
+        kernel, element = native.Tunable[entry.kernel], native.Element[entry.dtype]
+        shape = (entry.hidden, entry.top_k, entry.tokens)
+        into.cpu_kernels.append(native.TunedKernel(str(library), kernel, element, *shape))
+    else:
+        into.gpu_library = library
+    into.entries.append(entry)

@@ -1,0 +1,29 @@
+// The kernels that `jax-uccl-ep tune` has installed, and which of them serves a call.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "xla_ffi/plan.h"
+#include "xla_ffi/tune/abi.h"
+
+namespace uccl_ep::cpu {
+
+// It is right for every shape, and known to be faster only near this one.
+struct TunedKernel {
+  Tunable kernel;
+  RowType type;
+  int32_t top_k, tokens;
+  void* function;
+};
+
+// The library stays loaded. Throws if it cannot be, or lacks the kernel.
+void* load_tuned(const std::string& path, Tunable kernel);
+
+// Of those for this type and top-k, the nearest in tokens, if that is within a factor of two.
+// Otherwise the shipped kernel.
+Sum* choose_sum(std::span<const TunedKernel> tuned, RowType type, const Shape& shape);
+Expand* choose_expand(std::span<const TunedKernel> tuned, size_t bytes, const Shape& shape);
+Quantise* choose_quantise(std::span<const TunedKernel> tuned, RowType type, const Shape& shape);
+
+}  // namespace uccl_ep::cpu

@@ -1,0 +1,49 @@
+// Tuned kernels for a group, and the shipped ones as the tuner's reference.
+#include "xla_ffi/tune/bindings.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+
+#include "xla_ffi/cpu/processor.h"
+#include "xla_ffi/cpu/tuned.h"
+#include "xla_ffi/tune/script.h"
+
+namespace nb = nanobind;
+
+namespace uccl_ep {
+namespace {
+
+void run_reference(Tunable kernel, nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> arena) {
+  tune::run_script(reinterpret_cast<std::byte*>(arena.data()), kernel, [&](const tune::Step& step) {
+    if (kernel == Tunable::kExpand) return reinterpret_cast<void*>(cpu::row_kernels().expand);
+    const auto& arithmetic = cpu::arithmetic(static_cast<Element>(step.element));
+    return kernel == Tunable::kCombine ? reinterpret_cast<void*>(arithmetic.sum)
+                                       : reinterpret_cast<void*>(arithmetic.quantise);
+  });
+}
+
+}  // namespace
+
+void bind_tuning(nb::module_& module) {
+  nb::enum_<Tunable>(module, "Tunable")
+      .value("combine", Tunable::kCombine)
+      .value("expand", Tunable::kExpand)
+      .value("quantize", Tunable::kQuantize);
+  nb::enum_<Element>(module, "Element")
+      .value("float16", Element::kF16)
+      .value("bfloat16", Element::kBF16)
+      .value("float32", Element::kF32)
+      .value("float64", Element::kF64);
+  nb::class_<cpu::TunedKernel>(module, "TunedKernel")
+      .def("__init__", [](cpu::TunedKernel* tuned, const std::string& path, Tunable kernel,
+                          Element element, size_t hidden, int32_t top_k, int32_t tokens) {
+        const RowType type{hidden * element_bytes(element), element};
+        new (tuned) cpu::TunedKernel{kernel, type, top_k, tokens, cpu::load_tuned(path, kernel)};
+      });
+  module.def("run_reference", &run_reference);
+  module.attr("TUNED_ABI") = kTunedAbi;
+  module.attr("MAX_LINKS") = tune::kMostLinks;
+  module.attr("STREAM_FROM_BYTES") = cpu::kStreamFromBytes;
+}
+
+}  // namespace uccl_ep

@@ -1,0 +1,61 @@
+// A GPU kernel that runs a script, a step to a warp, through a header in gpu/kernels/tunable/.
+//
+// UCCL_EP_TUNABLE is a Tunable, as a number.
+#pragma once
+
+#include "xla_ffi/gpu/kernels/fp8.h"
+#include "xla_ffi/gpu/kernels/tunable/combine.h"
+#include "xla_ffi/gpu/kernels/tunable/expand.h"
+#include "xla_ffi/tune/script.h"
+
+namespace uccl_ep::gpu {
+namespace {
+
+struct ScriptKernel {
+  static constexpr auto kKernel = static_cast<Tunable>(UCCL_EP_TUNABLE);
+
+  struct Arguments {
+    const std::byte* script;  // The arena, where it can be read directly.
+    std::byte* rows;          // The arena, as load() and store() reach it.
+  };
+  struct Shared {
+    Term terms[kMaxWarps][kWarpSize];
+  };
+
+  UCCL_DEVICE static void run(const Arguments& arena, Shared& shared) {
+    const uint64_t count = *reinterpret_cast<const uint64_t*>(arena.script);
+    const auto* steps = reinterpret_cast<const tune::Step*>(arena.script + sizeof(count));
+    for (uint64_t i = warp_index() * grid_blocks() + block_index(); i < count; i += grid_warps()) {
+      run_step(arena, steps[i], shared.terms[warp_index()]);
+    }
+  }
+
+ private:
+  UCCL_DEVICE static void run_step(const Arguments& arena, const tune::Step step, Term* terms) {
+    const auto* links = reinterpret_cast<const tune::Link*>(arena.script + step.links);
+    const RowType type{step.bytes, static_cast<Element>(step.element)};
+    std::byte* row = arena.rows + step.row;
+    size_t bases = 0;
+    for (uint32_t i = 0; i < step.count; ++i) bases |= links[i].row;
+
+    if constexpr (kKernel == Tunable::kCombine) {
+      sum_rows(row, type, bases, terms, step.count, [&](uint32_t first) {
+        if (first + lane() >= step.count) return;
+        const tune::Link link = links[first + lane()];
+        const std::byte* weight = link.weight ? arena.script + link.weight : nullptr;
+        terms[lane()] = weighted(arena.rows + link.row, weight, 0, type.element);
+      });
+    } else if constexpr (kKernel == Tunable::kExpand) {
+      copy_row(row, type.bytes, arena.rows + bases, step.count,
+               [&](uint32_t i) { return arena.rows + links[i].row; });
+    } else {
+      std::byte* out = arena.rows + links[0].row;
+      const EitherRow<std::byte> to{out, out + type.as_fp8().scales_offset()};
+      recode_row({row, type, static_cast<Wire>(step.option)}, {row, nullptr}, 1,
+                 [=](uint32_t) { return to; });
+    }
+  }
+};
+
+}  // namespace
+}  // namespace uccl_ep::gpu
