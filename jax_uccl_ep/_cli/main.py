@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import jax_uccl_ep
-from jax_uccl_ep._cli import bench, doctor, launch
+from jax_uccl_ep._cli import bench, doctor, launch, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jax-uccl-ep", description=jax_uccl_ep.__doc__)
     parser.add_argument("--version", action="version", version=jax_uccl_ep.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"launch": launch, "doctor": doctor, "bench": bench}.items():
+    for name, module in {"launch": launch, "doctor": doctor, "bench": bench, "tune": tune}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run, parser=command)

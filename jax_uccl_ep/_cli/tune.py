@@ -1,0 +1,131 @@
+"""Search for a faster kernel for this machine and a shape, and install it for jit to use."""
+
+import argparse
+import json
+import os
+import select
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jax_uccl_ep import _devices
+from jax_uccl_ep._cli.arguments import positive_int, seconds
+from jax_uccl_ep._extension import native
+from jax_uccl_ep._tuned import Processor
+
+_WIDEST = 1 << 18
+_SECONDS_TO_AGREE = 3600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kernel", choices=[kernel.name for kernel in native.Tunable])
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="for the journal, which resumes"
+    )
+
+    def option(group: Any, name: str, default: Any, text: str, **more: Any) -> None:
+        if "choices" not in more:
+            more = {"type": positive_int, "metavar": "N", **more}
+        group.add_argument(name, default=default, help=f"{text} (default: {default})", **more)
+
+    task = parser.add_argument_group("the task")
+    option(task, "--on", "cpu", "whose kernel", choices=["cpu", *_devices.VENDORS])
+    option(task, "--dtype", "bfloat16", "of the tokens", choices=["bfloat16", "float16", "float32"])
+    option(task, "--hidden", 7168, "the width of a token")
+    option(task, "--top-k", 8, "experts per token")
+    option(task, "--tokens", 128, "tokens per rank")
+    option(task, "--ranks", 2, "the size of the group")
+
+    search = parser.add_argument_group("the search")
+    option(search, "--budget", 120, "evaluations, with those already in the journal")
+    option(search, "--patience", 7, "K: attempts in a row with no gain that close an intention")
+    option(search, "--seed", 1, "for the catalogue's choices")
+
+    model = parser.add_argument_group("a language model, in place of the catalogue")
+    way = model.add_mutually_exclusive_group()
+    way.add_argument("--url", help="of an OpenAI-compatible server, up to and with its /v1")
+    way.add_argument("--files", action="store_true", help="ask through files in DIR/exchange")
+    model.add_argument("--model", metavar="NAME", help="for the server, or a label with --files")
+    model.add_argument(
+        "--request", type=_json_object, metavar="JSON", help="more fields for each request to --url"
+    )
+    option(model, "--wait", 3600, "for each answer", type=seconds, metavar="SECONDS")
+
+    rights = parser.add_argument_group("rights")
+    rights.add_argument("--install", action="store_true", help="store the winner for jit to use")
+    rights.add_argument("--yes", action="store_true", help="install without being asked")
+    rights.add_argument(
+        "--expose",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="let the sandbox read this too, as a compiler may need",
+    )
+    rights.add_argument(
+        "--no-sandbox", action="store_true", help="run candidates with all your rights"
+    )
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a JSON object, got {text!r}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if problem := _problem(arguments):
+        arguments.parser.error(problem)
+    processor, gpu = _processor(arguments.on)
+    if arguments.install and arguments.on != "cpu" and gpu is None:
+        arguments.parser.error(f"--install needs a {arguments.on} GPU to rank on, and JAX has none")
+    try:
+        from jax_uccl_ep.tune import _command
+    except ModuleNotFoundError as error:
+        arguments.parser.error(
+            f"{error.name} is missing: install jax-uccl-ep with its `tune` extra"
+        )
+    return _command.run(arguments, processor, gpu, lambda doubt: arguments.yes or _agrees(doubt))
+
+
+def _problem(arguments: argparse.Namespace) -> str | None:
+    if arguments.url is not None and not arguments.model:
+        return "--url needs --model"
+    if arguments.model is not None and arguments.url is None and not arguments.files:
+        return "--model needs --url or --files: there is no default host"
+    if arguments.request and arguments.url is None:
+        return "--request needs --url"
+    limits = {"top_k": native.MAX_LINKS, "hidden": _WIDEST, "ranks": native.MAX_RANKS}
+    for name, limit in (limits | {"tokens": 2**31 - 1}).items():
+        if (value := getattr(arguments, name)) > limit:
+            return f"--{name.replace('_', '-')} may be at most {limit}, got {value}"
+    return next(
+        (f"there is no {path} to expose" for path in arguments.expose if not path.exists()), None
+    )
+
+
+def _processor(target: str) -> tuple[Processor, str | None]:
+    """And a GPU's architecture, as its compiler names it."""
+    if target == "cpu":
+        return Processor.host(), None
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Candidates need the memory.
+    device = jax.devices()[0]
+    if _devices.vendor_of(device) != target:
+        return Processor("the SIMT executor"), None
+    version = str(device.compute_capability)
+    architecture = f"sm_{version.replace('.', '')}" if target == "cuda" else version
+    return Processor(device.device_kind), architecture
+
+
+def _agrees(doubt: str) -> bool:
+    if not sys.stdin.isatty():
+        print(doubt)
+        return False
+    print(f"{doubt} Install it? [y/N] ", end="", flush=True)
+    answered = select.select([sys.stdin], [], [], _SECONDS_TO_AGREE)[0]
+    return bool(answered) and sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -1,0 +1,95 @@
+"""The two ways to a language model: a server, and files."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from jax_uccl_ep import _environment
+from jax_uccl_ep.tune._errors import TuneError
+from jax_uccl_ep.tune._files import write_whole
+
+_PAUSES = (1, 4, 16)  # Seconds before each further try.
+_PASSING = {408, 409, 429, 500, 502, 503, 504}
+_SETTLE_SECONDS = 1.0
+
+
+class Server:
+    """OpenAI's chat completions. Nothing goes to any host but `url`'s, or the user's proxy."""
+
+    def __init__(self, url: str, model: str, seconds: float, options: dict[str, Any]) -> None:
+        try:
+            base = httpx.URL(url)
+        except httpx.InvalidURL as error:
+            raise TuneError(f"--url is not a URL: {error}") from None
+        if base.scheme not in ("http", "https") or not base.host:
+            raise TuneError("--url must begin with http:// or https://, and name a host")
+        path = base.path.rstrip("/").removesuffix("/chat/completions")
+        self._url = base.copy_with(path=f"{path}/chat/completions")
+        self._name = self._url.copy_with(userinfo=b"", query=None)  # Either may hold a secret.
+        self._request, self._seconds = {**options, "model": model, "stream": False}, seconds
+        self._key = _environment.text("TUNE_API_KEY").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise TuneError(f"{_environment.PREFIX}TUNE_API_KEY must be one line of ASCII")
+
+    def ask(self, name: str, prompt: str) -> str:
+        for pause in (0, *_PAUSES):
+            time.sleep(pause)
+            try:
+                response = asyncio.run(asyncio.wait_for(self._post(prompt), self._seconds))
+            except TimeoutError:
+                problem = f"gave no answer in {self._seconds:g} s, which --wait can raise"
+                break
+            except httpx.HTTPError as error:
+                problem = f"cannot be reached: {error!r}"
+                continue
+            text = response.text.replace(self._key, "[key]") if self._key else response.text
+            if not response.is_success:
+                problem = f"answers {response.status_code}: {text[:300]!r}"
+                if response.status_code not in _PASSING:
+                    break
+                continue
+            try:
+                content = json.loads(response.content)["choices"][0]["message"].get("content")
+                return content if isinstance(content, str) else ""
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                problem = f"does not answer as a chat server does: {text[:300]!r}"
+        raise TuneError(f"{self._name} {problem}")
+
+    async def _post(self, prompt: str) -> httpx.Response:
+        """Asynchronous, because httpx's own limits are on each read, and not on the whole."""
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        request = {**self._request, "messages": [{"role": "user", "content": prompt}]}
+        async with httpx.AsyncClient(timeout=None) as client:
+            return await client.post(self._url, json=request, headers=headers)
+
+
+class Files:
+    """Writes NAME.prompt.md, and waits for NAME.answer.md beside it."""
+
+    def __init__(self, folder: Path, seconds: float, say: Callable[[str], None]) -> None:
+        self._folder, self._seconds, self._say = folder, seconds, say
+
+    def ask(self, name: str, prompt: str) -> str:
+        question, answer = (self._folder / f"{name}.{kind}.md" for kind in ("prompt", "answer"))
+        if question.exists() and question.read_bytes() != prompt.encode() and answer.exists():
+            answer.rename(answer.with_suffix(f".{time.time_ns()}.old"))  # It is to another prompt.
+        write_whole(question, prompt.encode())
+        if not _contents(answer):
+            self._say(f"Waiting for {answer}, in answer to {question.name}")
+        deadline = time.monotonic() + self._seconds
+        while (before := _contents(answer)) or time.monotonic() < deadline:
+            time.sleep(_SETTLE_SECONDS if before else _SETTLE_SECONDS / 10)
+            if before and _contents(answer) == before:  # Otherwise it is still being written.
+                return before.decode(json.detect_encoding(before), errors="replace")
+            if before and time.monotonic() > deadline + 10 * _SETTLE_SECONDS:
+                break
+        raise TuneError(f"no whole answer came to {answer} in {self._seconds:g} s")
+
+
+def _contents(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""

@@ -1,0 +1,182 @@
+"""Judges a candidate. The inputs, the right answers and the clock never leave this process."""
+
+import contextlib
+import dataclasses
+import fcntl
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_uccl_ep._extension import native
+from jax_uccl_ep.tune import _driver
+from jax_uccl_ep.tune._build import Builder, Runnable
+from jax_uccl_ep.tune._errors import RejectedError, TuneError
+from jax_uccl_ep.tune._sandbox import Job, Sandbox
+from jax_uccl_ep.tune._scripts import Script, Scripts
+from jax_uccl_ep.tune._task import Task
+from jax_uccl_ep.tune._tree import Verdict
+
+_CALIBRATIONS = 4
+_STACK = 512 << 10  # A kernel will run on XLA's threads, so it may take little.
+_SPARE_MEMORY = 1 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    checks: int = 250
+    rounds: int = 21
+    seconds: float = 30.0  # For one script.
+
+
+class Evaluator:
+    """A context. `gpu` is as for `Builder`. A user's run has no `seed`, so nothing is foreseen."""
+
+    def __init__(
+        self, task: Task, sandbox: Sandbox, gpu: str | None = None, seed: int | None = None
+    ) -> None:
+        self._task, self._sandbox = task, sandbox
+        self._random = np.random.default_rng(seed)
+        self._scripts = Scripts(task, self._random)
+        self._baseline: Runnable | None = None
+        self._least_noise = 0.0
+        with contextlib.ExitStack() as stack:
+            self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tune-")))
+            self.builder = Builder(task, sandbox, self.scratch, gpu)
+            self._file = os.memfd_create("arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            stack.callback(os.close, self._file)
+            os.ftruncate(self._file, self._scripts.bytes)
+            fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            self._shared = np.frombuffer(mmap.mmap(self._file, 0), np.uint8)
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def calibrate(self, program: str, effort: Effort) -> Verdict:
+        """Makes `program` the baseline, and finds the noise by timing it against itself."""
+        try:
+            runnables = self.builder.build(program, Path(tempfile.mkdtemp(dir=self.scratch)))
+            self._baseline, self._least_noise = runnables[-1], 0.0
+            first = self.judge(runnables, effort)
+            if first.speedup is None:
+                return first
+            trials = [first, *(self._time(runnables[-1], effort) for _ in range(_CALIBRATIONS - 1))]
+        except RejectedError as error:
+            raise TuneError(f"the kernel to start from fails here: {error}") from None
+        errors = np.log([trial.speedup for trial in trials if trial.speedup])
+        self._least_noise = 2 * math.sqrt(np.mean(errors**2))
+        return Verdict(speedup=1.0, seconds=float(np.median([t.seconds or 0 for t in trials])))
+
+    def evaluate(self, program: str, effort: Effort, folder: Path | None = None) -> Verdict:
+        """What is built is left in `folder`, if one is given."""
+        with tempfile.TemporaryDirectory(dir=self.scratch) as passing:
+            try:
+                return self.judge(self.builder.build(program, folder or Path(passing)), effort)
+            except RejectedError as error:
+                return Verdict(str(error))
+
+    def judge(self, runnables: Sequence[Runnable], effort: Effort) -> Verdict:
+        for runnable in runnables:
+            slow = runnable.where == "simt"
+            with self._start(runnable, effort) as driver:
+                for _ in range(effort.checks // 4 if slow else effort.checks):
+                    self._run(self._scripts.check(narrow=slow), [driver])
+        return Verdict() if runnables[-1].where == "simt" else self._time(runnables[-1], effort)
+
+    def _time(self, runnable: Runnable, effort: Effort) -> Verdict:
+        """In turn with the baseline, on the same memory. Every result is checked here too."""
+        assert self._baseline is not None
+        with (
+            _on_one_core() if runnable.where == "cpu" else contextlib.nullcontext(),
+            self._start(self._baseline, effort) as baseline,
+            self._start(runnable, effort) as candidate,
+        ):
+            rounds = []
+            for number in range(1 + effort.rounds):
+                turn = slice(None, None, 1 if number % 2 else -1)
+                rounds.append(self._run(self._scripts.timed(), [baseline, candidate][turn])[turn])
+        seconds = np.array(rounds[1:])  # The first warms up.
+        gains = np.log(seconds[:, 0] / seconds[:, 1])
+        gain = np.median(gains)
+        # Two standard errors of a median, from the median deviation.
+        noise = 2 * 1.253 * 1.483 * np.median(abs(gains - gain)) / math.sqrt(len(gains))
+        noise = max(float(noise), self._least_noise)
+        return Verdict("", math.exp(gain), noise, float(np.median(seconds[:, 1])))
+
+    def _start(
+        self, runnable: Runnable, effort: Effort
+    ) -> contextlib.AbstractContextManager[_driver.Driver]:
+        scripts, on_gpu = self._scripts, runnable.where == "gpu"
+        numbers = [native.Tunable[self._task.kernel].value, self._file, scripts.bytes]
+        numbers += [scripts.first_writable, *scripts.guards]
+        job = Job(
+            [runnable.driver, runnable.library, *map(str, numbers)],
+            Path(tempfile.mkdtemp(dir=runnable.library.parent)),
+            memory=None if on_gpu else scripts.bytes + _SPARE_MEMORY,
+            stack=_STACK if runnable.where == "cpu" else Job.stack,
+            readable=[runnable.driver, runnable.library, *runnable.toolchain],
+            gpu=on_gpu,
+        )
+        return _driver.start(self._sandbox, job, self._file, effort.seconds)
+
+    def _run(self, script: Script, drivers: Sequence[_driver.Driver]) -> list[float]:
+        private, shared = self._scripts.arena, self._shared
+        poisoned = private[script.outputs].copy()
+        native.run_reference(native.Tunable[self._task.kernel], private)
+        seconds = []
+        for driver in drivers:
+            shared[script.outputs] = poisoned
+            for region in script.inputs:
+                shared[region] = private[region]
+            seconds.append(driver.run())
+            got, wanted = (arena[script.outputs].view(np.uint64) for arena in (shared, private))
+            if not np.array_equal(got, wanted):
+                raise RejectedError(self._mistake(script, poisoned))
+        return seconds
+
+    def _mistake(self, script: Script, poisoned: np.ndarray) -> str:
+        kernel, first = self._task.kernel, script.outputs.start
+        got, wanted = self._shared[script.outputs].copy(), self._scripts.arena[script.outputs]
+        at = int(np.argmax(got != wanted))
+        for step in reversed(script.steps):
+            item = 1 if kernel == "expand" else jnp.dtype(step.dtype).itemsize
+            width = step.bytes // item
+            size, item = (
+                (native.fp8_bytes(width), 1) if kernel == "quantize" else (step.bytes, item)
+            )
+            for row in [step.row] if kernel == "combine" else [row for row, _ in step.links]:
+                if not 0 <= (offset := first + at - row) < size:
+                    continue
+                whole = slice(row - first, row - first + size)
+                call = f"{width} elements, {len(step.links)} row(s) and option {step.option}"
+                if np.array_equal(got[whole], poisoned[whole]):
+                    return f"it leaves its output unwritten, in a call with {call}"
+                element = slice(at - offset % item, at - offset % item + item)
+                bits = [array[element][::-1].tobytes().hex() for array in (got, wanted)]
+                return (
+                    f"element {offset // item} of an output is 0x{bits[0]}, not 0x{bits[1]}, in a "
+                    f"call with {call} ({script.note})"
+                )
+        return "it writes out of bounds"
+
+
+@contextlib.contextmanager
+def _on_one_core() -> Iterator[None]:
+    """Drivers that start here take turns with this thread, so none waits to be woken."""
+    allowed = os.sched_getaffinity(0)
+    core = int(Path("/proc/thread-self/stat").read_text().rpartition(")")[2].split()[36])
+    os.sched_setaffinity(0, {core} & allowed or {min(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)

@@ -1,0 +1,78 @@
+"""`journal.jsonl`: a line that says what is tuned, and one for each event. See docs/tuning.md."""
+
+import dataclasses
+import fcntl
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from jax_uccl_ep.tune._errors import TuneError
+from jax_uccl_ep.tune._tree import Event, Tree, Verdict
+
+VERSION = 1
+
+
+class Journal:
+    """A context that keeps other runs out of the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "journal.jsonl"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = self.path.open("a+b")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise TuneError(f"another run is using {folder}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def resume(self, setup: dict[str, Any]) -> Tree | None:
+        """The tree so far, or None if the journal is new. It must have been begun with `setup`."""
+        self._file.seek(0)
+        *lines, torn = self._file.read().split(b"\n")
+        if not lines and not b'{"event": "begin"'.startswith(torn[:17]):
+            raise TuneError(f"{self.path} is not a journal: choose another --out")
+        tree = None
+        for number, line in enumerate(lines, 1):
+            try:
+                event = json.loads(line)
+                if tree is None:
+                    tree = self._tree_of(event, setup)
+                elif event["event"] != "winner":
+                    tree.apply(event)
+            except (ValueError, KeyError, TypeError) as error:
+                raise TuneError(
+                    f"line {number} of {self.path} is damaged ({error}): delete it and those "
+                    f"after it, or choose another --out"
+                ) from None
+        self._file.truncate(self._file.tell() - len(torn))  # A kill cut that line short.
+        return tree
+
+    def _tree_of(self, first: Event, setup: dict[str, Any]) -> Tree:
+        if first["version"] != VERSION:
+            raise TuneError(
+                f"{self.path} has version {first['version']}, but this release reads {VERSION}"
+            )
+        for name, value in setup.items():
+            if (theirs := first["setup"][name]) != value:
+                raise TuneError(
+                    f"{self.path} is of a search whose {name} is {theirs!r}, but this one's is "
+                    f"{value!r}: repeat that search's options, or choose another --out"
+                )
+        return Tree(first["program"], Verdict(**first["verdict"]))
+
+    def begin(self, setup: dict[str, Any], program: str, verdict: Verdict) -> Tree:
+        root = {"verdict": dataclasses.asdict(verdict), "program": program}
+        self.append({"event": "begin", "version": VERSION, "setup": setup, **root})
+        return Tree(program, verdict)
+
+    def append(self, event: Event) -> None:
+        self._file.write(json.dumps(event).encode() + b"\n")
+        self._file.flush()
+        os.fsync(self._file.fileno())

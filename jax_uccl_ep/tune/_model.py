@@ -1,0 +1,71 @@
+"""The author that is a language model. No answer, however bad, ends a search."""
+
+import contextlib
+import json
+import re
+from typing import Any, Protocol
+
+from jax_uccl_ep.tune import _prompts
+from jax_uccl_ep.tune._task import Task
+from jax_uccl_ep.tune._tree import InvalidEditError, Node, Tree
+
+_TRIES_AT_A_PLAN = 3
+_LONGEST_ANSWER = 200_000
+_BLOCK = re.compile(r"^ *```[\w+ ]*\n(.*?)^ *``` *$", re.DOTALL | re.MULTILINE)
+_THOUGHTS = re.compile(r"\A.*</think>", re.DOTALL)
+_ANY_INTENTION = "Make it faster in whatever way seems best"
+
+
+class Channel(Protocol):
+    def ask(self, name: str, prompt: str) -> str:
+        """A question has the same name when a search resumes."""
+
+
+class Model:
+    def __init__(self, task: Task, processor: str, channel: Channel) -> None:
+        self._task, self._processor, self._channel = task, processor, channel
+
+    def plan(self, tree: Tree) -> list[dict[str, Any]]:
+        prompt, complaint, edits = _prompts.plan(self._task, self._processor, tree), "", []
+        for number in range(1, _TRIES_AT_A_PLAN + 1):
+            name = "plan" if number == 1 else f"plan-{number}"
+            try:
+                edits = _edits_in(self._ask(tree, name, prompt + complaint), tree)
+                break
+            except InvalidEditError as error:
+                complaint = f"\nYour last answer changed nothing, because {str(error)[:300]}.\n"
+        pruned = {edit["node"] for edit in edits if edit["op"] == "prune"}
+        inserts = any(edit["op"] == "insert" for edit in edits)
+        if inserts or any(node.number not in pruned for node in tree.open_nodes()):
+            return edits
+        right = (node for node in tree.nodes if node.state == "closed")
+        best = max(right, key=lambda node: (node.best and node.best.verdict.speedup) or 0)
+        fallback = {"parent": best.number, "intention": _ANY_INTENTION, "priority": 0}
+        return [*edits, {"op": "insert", **fallback}]
+
+    def write(self, tree: Tree, node: Node) -> str | None:
+        answer = self._ask(tree, "code", _prompts.code(self._task, self._processor, tree, node))
+        if blocks := _BLOCK.findall(answer):
+            return max(blocks, key=len)
+        if answer.lstrip().startswith(("//", "#pragma")):  # A file with no fence.
+            return answer.strip() + "\n"
+        # Each node costs an evaluation, so that a search ends even if a model writes nothing.
+        return None if node.attempts and answer.strip("`*. \n").upper() == "DONE" else ""
+
+    def _ask(self, tree: Tree, name: str, prompt: str) -> str:
+        answer = self._channel.ask(f"{tree.events + 1:04}-{name}", prompt)
+        answer = _THOUGHTS.sub("", answer)[:_LONGEST_ANSWER].encode(errors="replace").decode()
+        return answer.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _edits_in(answer: str, tree: Tree) -> list[dict[str, Any]]:
+    """The last JSON value that is a list of objects. Prose may name nodes as [3]."""
+    found, end = None, 0
+    for start in re.finditer(r"\[\s*[{\]]", answer):
+        if start.start() >= end:
+            with contextlib.suppress(ValueError, RecursionError):
+                found, end = json.JSONDecoder().raw_decode(answer, start.start())
+    if found is None:
+        raise InvalidEditError("it has no valid JSON list of edits")
+    tree.check(found)
+    return found

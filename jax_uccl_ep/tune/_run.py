@@ -1,0 +1,148 @@
+"""A whole run: the search, the fresh measurement of its winner, and its installation."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from jax_uccl_ep._tuned import Processor
+from jax_uccl_ep.tune import _install, _report
+from jax_uccl_ep.tune._errors import RejectedError, TuneError
+from jax_uccl_ep.tune._evaluator import Effort, Evaluator
+from jax_uccl_ep.tune._files import write_whole
+from jax_uccl_ep.tune._journal import Journal
+from jax_uccl_ep.tune._report import say
+from jax_uccl_ep.tune._sandbox import Sandbox
+from jax_uccl_ep.tune._search import Author, Search
+from jax_uccl_ep.tune._task import Task
+from jax_uccl_ep.tune._tree import Attempt, Event, Tree, Verdict
+
+CATALOGUE = "the catalogue"
+_FINALISTS = 3
+_USUAL, _THOROUGH = Effort(), Effort(checks=2000, rounds=61)
+
+
+@dataclasses.dataclass(frozen=True)
+class Winner:
+    attempt: Attempt  # With the fresh verdict.
+    built: Path  # The very files that were judged.
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    task: Task
+    processor: Processor
+    gpu: str | None  # Its architecture.
+    author: Author
+    author_name: str
+    sandbox: Sandbox
+    folder: Path
+    budget: int
+    patience: int
+    install: bool
+    agrees: Callable[[str], bool]  # Asks the user.
+
+    def __call__(self) -> None:
+        with (
+            Journal(self.folder) as journal,
+            Evaluator(self.task, self.sandbox, self.gpu) as evaluator,
+        ):
+            tree = self._search(journal, evaluator)
+            write_whole(self.folder / "tree.txt", f"{tree.outline()}\n".encode())
+            say(f"\n{tree.outline(brief=True)}\n")
+            if tree.root.verdict.speedup is None:
+                right = sum(not attempt.verdict.problem for attempt in tree.attempts)
+                say(f"{right} of {len(tree.attempts)} are right. With no GPU, none is ranked.")
+                return
+            write_whole(self.folder / "progress.png", _report.plot(self.task, tree))
+            say(f"The whole tree is in {self.folder / 'tree.txt'}, and a plot in progress.png.")
+            winner = self._confirm(tree, evaluator)
+            self._announce(winner, journal)
+            if winner and self.install:
+                self._install(winner, evaluator)
+
+    def _search(self, journal: Journal, evaluator: Evaluator) -> Tree:
+        setup = dataclasses.asdict(self.task)
+        setup |= {"processor": self.processor.name, "author": self.author_name}
+        resumed = journal.resume(setup)
+        say(f"Tuning {self.task}\nProcessor: {self.processor.name}\nAuthor: {self.author_name}")
+        root = resumed.root.program if resumed else self.task.shipped()
+        verdict = evaluator.calibrate(root, _USUAL)
+        tree = resumed or journal.begin(setup, root, verdict)
+        if verdict.seconds:
+            say(f"The shipped kernel takes {1e6 * verdict.seconds:.1f} us.")
+        if resumed:
+            say(f"Resuming after {len(tree.attempts)} evaluation(s).")
+
+        with _report.progress(tree, self.budget) as bar:
+
+            def record(event: Event) -> None:
+                journal.append(event)
+                _report.show(event, tree, bar)
+
+            def evaluate(program: str) -> Verdict:
+                return evaluator.evaluate(program, _USUAL)
+
+            Search(tree, self.author, evaluate, record, self.patience).run(self.budget)
+        if len(tree.attempts) < self.budget:
+            say(f"There is nothing left to try, after {len(tree.attempts)} evaluation(s).")
+        return tree
+
+    def _confirm(self, tree: Tree, evaluator: Evaluator) -> Winner | None:
+        """The best of many measurements is partly luck, so the last is not used for any choice."""
+        hopeful = [a for a in tree.ranking() if a.verdict.beats(tree.root.verdict)]
+        if not hopeful:
+            return None
+        say("Checking and measuring the best afresh.")
+        evaluator.calibrate(self.task.shipped(), _THOROUGH)  # A journal may be an older release's.
+        finalists = []
+        for attempt in hopeful:
+            verdict = evaluator.evaluate(attempt.program, _THOROUGH)
+            say(f"{attempt.number:>6}  {verdict}")
+            finalists += [(verdict.speedup, attempt)] if verdict.speedup else []
+            if len(finalists) == _FINALISTS:
+                break
+        if not finalists:
+            return None
+        best = max(finalists, key=lambda finalist: finalist[0])[1]
+        built = Path(tempfile.mkdtemp(dir=evaluator.scratch))
+        verdict = evaluator.evaluate(best.program, _THOROUGH, built)
+        say(f"{best.number:>6}  {verdict}, once more")
+        winner = Winner(dataclasses.replace(best, verdict=verdict), built)
+        return winner if verdict.beats(Verdict(speedup=1.0)) else None
+
+    def _announce(self, winner: Winner | None, journal: Journal) -> None:
+        source = self.folder / "winner.h"
+        if winner is None:
+            journal.append({"event": "winner", "number": None})
+            source.unlink(missing_ok=True)
+            say("Nothing better found: no gain over the shipped kernel exceeds the noise.")
+            return
+        number, verdict = winner.attempt.number, winner.attempt.verdict
+        journal.append({"event": "winner", "number": number, "verdict": vars(verdict)})
+        write_whole(source, winner.attempt.program.encode())
+        say(f"The winner is program {number}, at {verdict}. Its source is {source}.")
+        if not self.install:
+            say("To use it, run the same command with --install.")
+
+    def _install(self, winner: Winner, evaluator: Evaluator) -> None:
+        program, speedup = winner.attempt.program, winner.attempt.verdict.speedup or 1
+        entry = _install.entry_for(self.task, self.processor, program, speedup, self.author_name)
+        say(f"\n{_report.diff(self.task, program)}\n")
+        doubts = []
+        if self.author_name != CATALOGUE:
+            doubts.append("A model wrote this, and it will run with no sandbox.")
+        old = _install.in_the_way_of(entry)
+        if old and old.speedup > speedup and old.source != program:
+            doubts.append(f"It would replace {old}.")
+        if doubts and not self.agrees(" ".join(doubts)):
+            raise TuneError("nothing was installed: read the diff, and agree or pass --yes")
+        if self.task.on_cpu:
+            path = _install.install(entry, (winner.built / "kernel.so").read_bytes())
+        else:
+            say("Building the GPU's library, which takes a few minutes.")
+            try:
+                path = _install.install_for_gpu(entry, evaluator.builder)
+            except RejectedError as error:
+                raise TuneError(f"the winner does not fit the other kernels: {error}") from None
+        say(f"Installed as {path}. Groups that are made from now on use it.")

@@ -1,0 +1,98 @@
+"""The catalogue: what can be changed in each shipped kernel, and what each change is worth."""
+
+import dataclasses
+import re
+
+from jax_uccl_ep.tune._task import Task, flags_of, with_flags
+
+_FLAGS = "flags"
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformation:
+    knob: str  # A constant of the kernel's header, or its compiler flags.
+    intention: str
+    values: tuple[str, ...]  # The likeliest to gain come first.
+    worth: float  # The share of the time that it is thought to move, before any is measured.
+    companions: tuple[str, ...] = ()  # The knobs that may need to follow it.
+
+    def value_in(self, program: str) -> str | None:
+        if self.knob == _FLAGS:
+            return " ".join(flags_of(program))
+        found = re.search(self._pattern, program)
+        return found[1] if found else None
+
+    def applied(self, program: str, value: str) -> str:
+        if self.knob == _FLAGS:
+            return with_flags(program, value)
+        return re.sub(self._pattern, f" {self.knob} = {value};", program, count=1)
+
+    @property
+    def _pattern(self) -> str:
+        return rf" {self.knob} = (\w+);"
+
+
+def _knob(knob: str, intention: str, values: str, worth: float, *companions: str) -> Transformation:
+    return Transformation(knob, intention, tuple(values.split()), worth, companions)
+
+
+def _flags(worth: float) -> Transformation:
+    values = ("-march=native", "-march=native -funroll-loops", "")
+    return Transformation(_FLAGS, "Compile for this very processor", values, worth)
+
+
+_CPU = {
+    "combine": (
+        _knob(
+            "kRowsAhead",
+            "Match the distance of the rows' prefetch to the memory's latency",
+            "512 256 2048 0 128 4096 1024",
+            0.06,
+            "kRowsLocality",
+            "kRowsAtFirst",
+        ),
+        _knob(
+            "kAccumulators",
+            "Trade registers against the passes over the terms",
+            "12 4 16 2 8",
+            0.04,
+            "kTermsUnrolled",
+            "kRowsAhead",
+        ),
+        _knob("kRowsAtFirst", "Fetch the head of every row at once", "512 0", 0.03, "kRowsAhead"),
+        _flags(0.03),
+        _knob("kRowsLocality", "Prefetch into another cache", "2 0 3", 0.02, "kRowsAhead"),
+        _knob("kSumAhead", "Prefetch the sum's lines for writing", "512 0", 0.02),
+        _knob("kTermsUnrolled", "Unroll the loop over the terms", "2 1", 0.01, "kAccumulators"),
+    ),
+    "expand": (
+        _knob("kMayStream", "Write through the cache, or past it", "false true", 0.1, "kStretch"),
+        _knob(
+            "kStretch",
+            "Copy in stretches that stay in the first cache",
+            "4096 1024 8192 512 0",
+            0.04,
+            "kTokenAhead",
+        ),
+        _knob("kTokenAhead", "Prefetch the token", "1024 512 2048 256 0", 0.03),
+        _knob("kLinesUnrolled", "Unroll the loop over the lines", "4 2 1", 0.01),
+        _flags(0.01),
+    ),
+    "quantize": (
+        _flags(0.1),
+        _knob("kInputAhead", "Prefetch the row", "512 1024 256 2048 0", 0.04),
+        _knob("kVectorsUnrolled", "Unroll a block less, or more", "4 2 8 1 16", 0.03, _FLAGS),
+    ),
+}
+_GPU = {
+    "combine": (
+        _knob("kSummedPieces", "Trade registers for loads in flight", "2 8 1 4", 0.06, "kInPairs"),
+        _knob("kInPairs", "Load one row at a time, or two", "false true", 0.03, "kSummedPieces"),
+    ),
+    "expand": (_knob("kCopiedPieces", "Trade registers for loads in flight", "4 16 2 8", 0.05),),
+    "quantize": (_knob("kOctets", "Trade registers for loads in flight", "2 8 1 4", 0.05),),
+}
+
+
+def transformations(task: Task) -> tuple[Transformation, ...]:
+    return (_CPU if task.on_cpu else _GPU)[task.kernel]
