@@ -1,6 +1,7 @@
 """Time this library beside what plain JAX offers, interleaved in one run."""
 
 import argparse
+import functools
 import json
 import os
 import platform
@@ -12,14 +13,14 @@ from typing import Any
 import jax
 
 import jax_uccl_ep
-from jax_uccl_ep._bench import exchange, matmul, moe, runtime, timing, workloads
+from jax_uccl_ep._bench import exchange, matmul, moe, runtime, timing, tuned, workloads
 from jax_uccl_ep._cli import launch
 from jax_uccl_ep._cli.arguments import positive_int
 from jax_uccl_ep._extension import native
 from jax_uccl_ep._settings import TRANSPORTS
 
 _JSON_VERSION = 1
-_SUITES = ("exchange", "fifo", "idle", "matmul", "moe", "posting", "scaling")
+_SUITES = ("exchange", "fifo", "idle", "matmul", "moe", "posting", "scaling", "tuned")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -123,9 +124,10 @@ def _tables(arguments: argparse.Namespace) -> Iterator[timing.Table]:
     options = (arguments.hidden, arguments.top_k, arguments.experts, arguments.dtype)
     repeats = arguments.repeats
     backend: Any = "simt" if arguments.on == "simt" else "auto"
-    with jax_uccl_ep.Group(
-        mesh, workloads.AXIS, backend=backend, transport=arguments.transport
-    ) as group:
+    open_group = functools.partial(
+        jax_uccl_ep.Group, mesh, workloads.AXIS, backend=backend, transport=arguments.transport
+    )
+    with open_group() as group:
         if "exchange" in arguments.suite:
             for routing in arguments.routing:
                 for tokens in arguments.tokens:
@@ -140,6 +142,11 @@ def _tables(arguments: argparse.Namespace) -> Iterator[timing.Table]:
             for tokens in arguments.tokens:
                 work = workloads.make(mesh, "uniform", tokens, *options)
                 yield moe.compare(group, work, arguments.intermediate, repeats)
+        if "tuned" in arguments.suite:
+            with open_group(tuned=False, name="shipped") as shipped:
+                for tokens in arguments.tokens:
+                    work = workloads.make(mesh, "uniform", tokens, *options)
+                    yield tuned.compare(group, shipped, work, repeats)
         if "idle" in arguments.suite:
             yield runtime.idle(group)
     if jax.process_index() == 0:

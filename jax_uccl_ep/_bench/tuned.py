@@ -1,0 +1,43 @@
+"""The installed kernels beside the shipped ones, through jit."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_uccl_ep as ep
+from jax_uccl_ep._bench.timing import Table, interleaved
+from jax_uccl_ep._bench.workloads import Workload
+
+_WIRES = {"dispatch_ms": None, "fp8_ms": ep.Fp8(), "fp8_kept_ms": ep.Fp8(keep=True)}
+
+
+def _steps(group: ep.Group, work: Workload) -> dict[str, Callable[[], Any]]:
+    options: Any = {"group": group, "num_experts": work.experts, "capacity": work.capacity}
+    steps: dict[str, Callable[[], Any]] = {}
+    for column, wire in _WIRES.items():
+        dispatch = jax.jit(functools.partial(ep.dispatch, wire_dtype=wire, **options))
+        steps[column] = functools.partial(dispatch, work.x, work.ids, work.weights)
+    steps["combine_ms"] = functools.partial(jax.jit(ep.combine), *steps["dispatch_ms"]())
+    return steps
+
+
+@jax.jit
+def _same(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+    return jnp.array_equal(ours, theirs)
+
+
+def compare(tuned: ep.Group, shipped: ep.Group, work: Workload, repeats: int) -> Table:
+    steps = {"shipped": _steps(shipped, work), "tuned": _steps(tuned, work)}
+    with jax.set_mesh(tuned.mesh):
+        for column in steps["tuned"]:
+            if not _same(*(jax.tree.leaves(row[column]())[0] for row in steps.values())):
+                raise RuntimeError(f"the tuned {column} differs on {work.parameters()}")
+    runs = {(name, column): run for name, row in steps.items() for column, run in row.items()}
+    times = interleaved(runs, repeats)
+    rows = {name: {column: times[name, column] for column in row} for name, row in steps.items()}
+    rows["speed-up (x)"] = {c: rows["shipped"][c] / time for c, time in rows["tuned"].items()}
+    installed = tuned._connection.tuned.entries if tuned._connection else []
+    return Table("tuned", {**work.parameters(), "installed": len(installed)}, rows)
