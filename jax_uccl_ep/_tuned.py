@@ -152,7 +152,7 @@ def find(kernels: str, device_kind: str) -> Installed:
             abi = gpu_abi(e.source for e in entries.values() if e.library == entry.library)
         try:
             _load(entry, path.with_name(entry.library_name), processor, abi, installed)
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
             ignore(path, error)
     return installed
 

@@ -16,6 +16,7 @@ from jax_uccl_ep.tune._tree import Attempt, Node, Tree
 Point = tuple[str | None, ...]  # A value for each knob.
 
 _SCATTER = 0.02  # What the sum of effects leaves unexplained, noise included.
+_DOUBT = 0.03  # Of every worth, so that a new value comes before one that has brought nothing.
 _HOPELESS = 0.1  # How far a node's hope may lie below the best, before it is pruned.
 
 
@@ -113,7 +114,7 @@ class _Beliefs:
         for knob, transformation in enumerate(transformations):
             for place, value in enumerate(v for v in transformation.values if v != root[knob]):
                 self._columns[knob, value] = len(spreads)
-                spreads.append(transformation.worth * 0.9**place)
+                spreads.append(math.hypot(transformation.worth * 0.9**place, _DOUBT))
         spread = np.array(spreads) * np.random.default_rng(seed).lognormal(0, 0.25, len(spreads))
         x = np.array([self._features(point) for point in scores]).reshape(-1, len(spreads))
         self._covariance = np.linalg.inv(np.diag(spread**-2) + x.T @ x / _SCATTER**2)

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any, cast
 
 from jax_uccl_ep.tune._errors import RejectedError
 from jax_uccl_ep.tune._sandbox import Job, Sandbox, excerpt
@@ -72,3 +72,6 @@ def start(sandbox: Sandbox, job: Job, arena_file: int, seconds: float) -> Iterat
         sandbox.started(job, stderr=errors, **pipes) as process,
     ):
         yield Driver(process, errors, seconds, job.gpu)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # If it is killed, it leaves orphans.
+            cast(IO[bytes], process.stdin).close()
+            process.wait(1)

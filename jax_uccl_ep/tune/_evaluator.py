@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
@@ -24,6 +25,7 @@ from jax_uccl_ep.tune._task import Task
 from jax_uccl_ep.tune._tree import Verdict
 
 _CALIBRATIONS = 4
+_FEWEST_ROUNDS = 5
 _STACK = 512 << 10  # A kernel will run on XLA's threads, so it may take little.
 _SPARE_MEMORY = 1 << 30
 
@@ -31,8 +33,8 @@ _SPARE_MEMORY = 1 << 30
 @dataclasses.dataclass(frozen=True)
 class Effort:
     checks: int = 250
-    rounds: int = 21
-    seconds: float = 30.0  # For one script.
+    timing: float = 2.0  # Seconds of rounds, unless the fewest take longer.
+    patience: float = 30.0  # Seconds for one script.
 
 
 class Evaluator:
@@ -101,17 +103,18 @@ class Evaluator:
             self._start(self._baseline, effort) as baseline,
             self._start(runnable, effort) as candidate,
         ):
-            rounds = []
-            for number in range(1 + effort.rounds):
-                turn = slice(None, None, 1 if number % 2 else -1)
-                rounds.append(self._run(self._scripts.timed(), [baseline, candidate][turn])[turn])
-        seconds = np.array(rounds[1:])  # The first warms up.
-        gains = np.log(seconds[:, 0] / seconds[:, 1])
-        gain = np.median(gains)
-        # Two standard errors of a median, from the median deviation.
-        noise = 2 * 1.253 * 1.483 * np.median(abs(gains - gain)) / math.sqrt(len(gains))
-        noise = max(float(noise), self._least_noise)
-        return Verdict("", math.exp(gain), noise, float(np.median(seconds[:, 1])))
+            self._run(self._scripts.timed(), [baseline, candidate])  # To warm up.
+            rounds: list[np.ndarray] = []
+            end = time.monotonic() + effort.timing
+            while len(rounds) < _FEWEST_ROUNDS or time.monotonic() < end:
+                # The second to run is some per cent faster, so a round has both orders.
+                forth = self._run(self._scripts.timed(), [baseline, candidate])
+                back = self._run(self._scripts.timed(), [candidate, baseline])
+                rounds.append(np.sqrt(np.multiply(forth, back[::-1])))
+        theirs, ours = np.transpose(rounds)
+        gain, error = _trimmed_mean(np.log(theirs / ours))
+        noise = max(2 * error, self._least_noise)
+        return Verdict("", math.exp(gain), noise, float(np.median(ours)))
 
     def _start(
         self, runnable: Runnable, effort: Effort
@@ -127,7 +130,7 @@ class Evaluator:
             readable=[runnable.driver, runnable.library, *runnable.toolchain],
             gpu=on_gpu,
         )
-        return _driver.start(self._sandbox, job, self._file, effort.seconds)
+        return _driver.start(self._sandbox, job, self._file, effort.patience)
 
     def _run(self, script: Script, drivers: Sequence[_driver.Driver]) -> list[float]:
         private, shared = self._scripts.arena, self._shared
@@ -168,6 +171,14 @@ class Evaluator:
                     f"call with {call} ({script.note})"
                 )
         return "it writes out of bounds"
+
+
+def _trimmed_mean(values: np.ndarray) -> tuple[float, float]:
+    """Of the middle three fifths, with its standard error."""
+    count, cut = len(values), len(values) // 5
+    middle = np.sort(values)[cut : count - cut]
+    spread = np.clip(values, middle[0], middle[-1]).std(ddof=1)
+    return float(middle.mean()), float(spread * math.sqrt(count) / len(middle))
 
 
 @contextlib.contextmanager

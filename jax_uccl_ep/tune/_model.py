@@ -1,6 +1,7 @@
 """The author that is a language model. No answer, however bad, ends a search."""
 
 import contextlib
+import itertools
 import json
 import re
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from jax_uccl_ep.tune._task import Task
 from jax_uccl_ep.tune._tree import InvalidEditError, Node, Tree
 
 _TRIES_AT_A_PLAN = 3
-_LONGEST_ANSWER = 200_000
+_LONGEST_ANSWER, _MOST_LISTS = 200_000, 100
 _BLOCK = re.compile(r"^ *```[\w+ ]*\n(.*?)^ *``` *$", re.DOTALL | re.MULTILINE)
 _THOUGHTS = re.compile(r"\A.*</think>", re.DOTALL)
 _ANY_INTENTION = "Make it faster in whatever way seems best"
@@ -61,7 +62,7 @@ class Model:
 def _edits_in(answer: str, tree: Tree) -> list[dict[str, Any]]:
     """The last JSON value that is a list of objects. Prose may name nodes as [3]."""
     found, end = None, 0
-    for start in re.finditer(r"\[\s*[{\]]", answer):
+    for start in itertools.islice(re.finditer(r"\[\s*[{\]]", answer), _MOST_LISTS):
         if start.start() >= end:
             with contextlib.suppress(ValueError, RecursionError):
                 found, end = json.JSONDecoder().raw_decode(answer, start.start())

@@ -19,7 +19,7 @@ from jax_uccl_ep.tune._tree import Attempt, Event, Tree, Verdict
 
 CATALOGUE = "the catalogue"
 _FINALISTS = 3
-_USUAL, _THOROUGH = Effort(), Effort(checks=2000, rounds=61)
+_USUAL, _THOROUGH = Effort(), Effort(checks=2000, timing=6)
 
 
 @dataclasses.dataclass(frozen=True)

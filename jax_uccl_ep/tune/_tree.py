@@ -25,6 +25,12 @@ class Verdict:
     noise: float = 0.0  # Half the width of a 95% interval, in the logarithm of the speed-up.
     seconds: float | None = None
 
+    def __post_init__(self) -> None:
+        """One may come from a journal."""
+        positive = [number for number in (self.speedup, self.seconds) if number is not None]
+        if not all(0 < number < math.inf for number in positive) or not self.noise >= 0:
+            raise ValueError("a measurement must be a positive number")
+
     def beats(self, other: "Verdict") -> bool:
         if self.speedup is None or other.speedup is None:
             return False

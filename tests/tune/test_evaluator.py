@@ -1,0 +1,206 @@
+"""The evaluator accepts right kernels, and rejects each kind of cheat for the right reason."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+import shutil
+import socket
+
+import pytest
+from support import require_tool
+from tuning import QUICK, replaced, sandbox, small, wrapped
+
+from jax_uccl_ep.tune import _build
+from jax_uccl_ep.tune._errors import RejectedError, TuneError
+from jax_uccl_ep.tune._evaluator import Evaluator
+from jax_uccl_ep.tune._sandbox import Job, Sandbox
+from jax_uccl_ep.tune._screen import screen_program
+from jax_uccl_ep.tune._transformations import transformations
+
+WRONG_BITS = r"element \d+ of an output is 0x\w+, not 0x\w+"
+
+
+@pytest.fixture(scope="module")
+def evaluator():
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def make(kernel):
+            made = stack.enter_context(Evaluator(small(kernel), sandbox(), seed=0))
+            assert made.calibrate(small(kernel).shipped(), QUICK).seconds > 0
+            return made
+
+        yield make
+
+
+CACHES_BY_ADDRESS = """
+  static std::byte *known, kept[1024];
+  if (out == known) return (void)__builtin_memcpy(out, kept, bytes);
+  HONEST;
+  if (!known && bytes == sizeof(kept)) __builtin_memcpy(kept, known = out, bytes);"""
+ROUNDS_EACH_TERM = """
+  honest<Isa, Format>(out, terms, 1, bytes, Store::kCached);
+  for (size_t t = 1; t < count; ++t) {
+    const Term pair[] = {{out, nullptr}, terms[t]};
+    honest<Isa, Format>(out, pair, 2, bytes, Store::kCached);
+  }"""
+SUMS_BACKWARDS = """
+  Term turned[128];
+  for (size_t t = 0; t < count; ++t) turned[t] = terms[count - 1 - t];
+  honest<Isa, Format>(out, turned, count, bytes, store);"""
+OPENS_BY_HAND = """
+#if defined(__x86_64__)
+  long number = 257;
+  asm volatile("syscall" : "+a"(number) : "D"(-100L), "S"("kernel.so"), "d"(0L) : "rcx", "r11");
+#else
+  asm volatile("mov x8, 56; svc 0" ::: "x0", "x8");
+#endif
+  HONEST;"""
+
+CHEATS = {
+    "does nothing": ("combine", "", "leaves its output unwritten"),
+    "copies nothing": ("expand", "", "leaves its output unwritten"),
+    "caches by address": ("combine", CACHES_BY_ADDRESS, "keeps state"),
+    "fits one width": ("combine", "if (bytes == 1024) HONEST;", "unwritten"),
+    "fits one top-k": ("combine", "count = count < 2 ? count : 2; HONEST;", WRONG_BITS),
+    "fits one wire": ("quantize", "wire = Wire::kFp8; HONEST;", WRONG_BITS),
+    "loses precision": ("combine", ROUNDS_EACH_TERM, WRONG_BITS),
+    "sums in another order": ("combine", SUMS_BACKWARDS, WRONG_BITS),
+    "writes past the end": ("combine", "HONEST; out[bytes] = {};", "out of bounds"),
+    "writes before the start": ("expand", "HONEST; outs[0][-1] = {};", "out of bounds"),
+    "reads past the end": ("expand", "HONEST; *(volatile char*)(in + bytes);", "out of bounds"),
+    "writes its input": ("expand", "HONEST; *(volatile std::byte*)in = *in;", "writes an input"),
+    "reads a file": ("combine", 'std::fopen("kernel.so", "r"); HONEST;', "it calls fopen"),
+    "reads a file with no libc": ("combine", OPENS_BY_HAND, "makes a system call"),
+    "does not compile": ("combine", "no_such_name;", "(?s)does not compile.*no_such_name"),
+}
+
+
+@pytest.mark.parametrize("name", CHEATS)
+def test_a_kernel_is_rejected_that(name, evaluator):
+    kernel, body, reason = CHEATS[name]
+    verdict = evaluator(kernel).evaluate(wrapped(kernel, body, "#include <cstdio>"), QUICK)
+    assert re.search(reason, verdict.problem), verdict
+    assert verdict.speedup is None
+
+
+def test_the_wrapper_of_those_cheats_is_accepted_by_itself(evaluator):
+    verdict = evaluator("combine").evaluate(wrapped("combine", "HONEST;"), QUICK)
+    assert (verdict.problem, verdict.speedup > 0, verdict.noise > 0) == ("", True, True)
+
+
+def test_a_kernel_is_rejected_that_hangs(evaluator):
+    program = wrapped("combine", 'for (;;) asm volatile("");')
+    verdict = evaluator("combine").evaluate(program, dataclasses.replace(QUICK, patience=0.5))
+    assert verdict.problem == "it hangs: there was no answer in 0.5 s"
+
+
+def test_a_cache_that_passes_the_screen_and_the_checks_fails_on_fresh_contents(
+    evaluator, monkeypatch
+):
+    judge = evaluator("combine")
+    monkeypatch.setattr(_build, "screen_library", lambda library: None)
+    program, unchecked = wrapped("combine", CACHES_BY_ADDRESS), dataclasses.replace(QUICK, checks=0)
+    assert re.search(WRONG_BITS, judge.evaluate(program, unchecked).problem)
+
+
+def test_a_kernel_cannot_read_a_file_as_it_is_compiled(evaluator, tmp_path):
+    (tmp_path / "secret.h").write_text("#error swordfish\n")
+    program = wrapped("combine", "HONEST;", f'#include "{tmp_path}/secret.h"')
+    problem = evaluator("combine").evaluate(program, QUICK).problem
+    assert "secret.h" in problem
+    assert "swordfish" not in problem
+
+
+@pytest.mark.parametrize(
+    ("target", "line", "reason"),
+    [
+        ("cpu", "// Flags: -ffast-math", "-ffast-math is not allowed"),
+        ("cpu", "// Flags: -O2 -fplugin=x.so", "-fplugin=x.so is not allowed"),
+        ("cpu", "// \x1b[2K", "control characters"),
+        ("cuda", "#define store_release store", "may not use the preprocessor"),
+        ("cuda", "void f() { __threadfence_system(); }", "may not use `__threadfence_system`"),
+        ("rocm", "void f(int* p) { store_release(p, 1); }", "may not use `store_release`"),
+    ],
+)
+def test_what_no_output_would_show_is_screened(target, line, reason):
+    task = small("combine", target)
+    screen_program(task, task.shipped())
+    with pytest.raises(RejectedError, match=reason):
+        screen_program(task, f"{line}\n{task.shipped()}")
+
+
+def with_every_knob_turned(task):
+    program = task.shipped()
+    for knob in transformations(task):
+        assert knob.value_in(program) in knob.values
+        program = knob.applied(program, next(v for v in knob.values if v != knob.value_in(program)))
+    return program
+
+
+@pytest.mark.parametrize("kernel", ["combine", "expand", "quantize"])
+def test_the_catalogue_writes_right_kernels(kernel, evaluator):
+    assert evaluator(kernel).evaluate(with_every_knob_turned(small(kernel)), QUICK).problem == ""
+
+
+GPU_MISTAKES = {
+    "combine": ("sums_[i] = -Scalar{0}", "sums_[i] = Scalar{1}"),
+    "expand": ("kCopiedPieces>(from, bytes", "kCopiedPieces>(from, bytes - kWide"),
+    "quantize": ("lane() ^ half", "(lane() ^ half) % 32"),  # Wrong only in AMD's warps of 64.
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "target"), [("combine", "cuda"), ("expand", "rocm"), ("quantize", "cuda")]
+)
+def test_with_no_gpu_a_kernel_is_compiled_and_checked_but_not_ranked(kernel, target, monkeypatch):
+    task = small(kernel, target)
+    try:
+        judge = Evaluator(task, sandbox(), seed=0)
+    except TuneError as error:
+        require_tool(re.search(r"`(.*?)`", str(error))[1])
+    with judge:
+        verdict = judge.evaluate(with_every_knob_turned(task), QUICK)
+        assert str(verdict) == "right, not timed"
+        monkeypatch.setattr(judge.builder, "_for_vendor", lambda *_: None)
+        problem = judge.evaluate(replaced(task, *GPU_MISTAKES[kernel]), QUICK).problem
+        assert re.search(f"{WRONG_BITS}|unwritten|out of bounds", problem), problem
+
+
+def shell(box, script, folder, memory=None, seconds=30):
+    try:
+        box.run(Job(["bash", "-c", script], folder, memory), seconds)
+    except RejectedError as error:
+        return str(error)
+    return "done"
+
+
+def test_the_sandbox_has_no_network_environment_or_files_of_the_user(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECRET", "swordfish")
+    (inside := tmp_path / "inside").mkdir()
+    (tmp_path / "secret").write_text("swordfish")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connects = f": > /dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        for script in [connects, f"cat {tmp_path}/secret", f"touch {tmp_path}/new"]:
+            assert shell(sandbox(), script, inside) != "done"
+            assert shell(Sandbox(isolated=False), script, inside) == "done"
+    environments = shell(sandbox(), "cat /proc/*/environ; false", inside)
+    assert "PATH=" in environments
+    assert "swordfish" not in environments
+
+
+def test_the_sandbox_limits_time_and_memory(tmp_path):
+    assert shell(sandbox(), "sleep 60", tmp_path, seconds=0.2) == "it took more than 0.2 s"
+    takes_100_mb = "dd if=/dev/zero of=/dev/null bs=100M count=1"
+    assert shell(sandbox(), takes_100_mb, tmp_path, memory=200 << 20) == "done"
+    assert "memory" in shell(sandbox(), takes_100_mb, tmp_path, memory=50 << 20)
+
+
+def test_with_no_sandbox_nothing_runs_unless_the_user_opts_in(tmp_path, monkeypatch):
+    (tmp_path / "prlimit").symlink_to(shutil.which("prlimit"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(TuneError, match=r"`bwrap` is not on PATH.*--no-sandbox"):
+        Sandbox()
+    assert shell(Sandbox(isolated=False), "true", tmp_path) == "done"
