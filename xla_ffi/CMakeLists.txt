@@ -7,8 +7,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(uccl_ep_rows PRIVATE cpu/rows_avx2.cc cpu/rows_avx512.cc)
   set_source_files_properties(cpu/rows_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   # GCC 12's own AVX-512 header trips its warnings about uninitialised values.
+  set(quiet_gcc $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   set_source_files_properties(cpu/rows_avx512.cc PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mfma;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+    "-mavx512f;-mavx512bw;-mfma;-Wno-uninitialized;${quiet_gcc}")
 endif()
 
 add_subdirectory(gpu)

@@ -24,7 +24,7 @@ _MEMORY = 8 << 30
 # These round, and choose instructions, as the library's CMake files do.
 _HOST = ("-std=c++20", "-ffp-contract=off", "-w", "-fmax-errors=5")
 _ISAS = {
-    "avx512": ("-DUCCL_EP_ISA_BYTES=64", "-mavx512f", "-mfma"),
+    "avx512": ("-DUCCL_EP_ISA_BYTES=64", "-mavx512f", "-mavx512bw", "-mfma"),
     "avx2": ("-DUCCL_EP_ISA_BYTES=32", "-mavx2", "-mfma", "-mf16c"),
     "portable": ("-DUCCL_EP_ISA_BYTES=16",),
 }

@@ -79,9 +79,10 @@ _CPU = {
         _flags(0.01),
     ),
     "quantize": (
-        _flags(0.1),
-        _knob("kInputAhead", "Prefetch the row", "512 1024 256 2048 0", 0.04),
-        _knob("kVectorsUnrolled", "Unroll a block less, or more", "4 2 8 1 16", 0.03, _FLAGS),
+        _knob("kInputAhead", "Prefetch the row nearer, or further", "4096 0 1024 8192 2048", 0.04),
+        _knob("kMostBlocks", "Find fewer scales at once", "8 4 16", 0.03, "kInputAhead"),
+        _flags(0.03),
+        _knob("kVectorsUnrolled", "Unroll a block less, or more", "8 2 1 16 4", 0.02, _FLAGS),
     ),
 }
 _GPU = {

@@ -34,7 +34,7 @@ std::vector<const RowKernels*> supported_row_kernels() {
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) result.push_back(&kAvx512Kernels);
+    if (__builtin_cpu_supports("avx512bw")) result.push_back(&kAvx512Kernels);
     result.push_back(&kAvx2Kernels);
   }
 #endif

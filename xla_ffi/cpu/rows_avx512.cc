@@ -1,4 +1,4 @@
-// The row kernels for AVX-512F.
+// The row kernels for AVX-512 F and BW.
 #include "xla_ffi/cpu/isa_avx512.h"
 #include "xla_ffi/cpu/rows_generic.h"
 

@@ -197,15 +197,53 @@ TYPED_TEST(RowsTest, DotsInOneOrderAtEveryWidth) {
   }
 }
 
+using E4M3 = Narrow<3, 7>;  // As far as its 127 finite magnitudes go.
+
+uint8_t encode(float value) {
+  static const auto middles = [] {
+    std::vector<float> all;
+    for (int i = 0; i < 126; ++i) all.push_back((E4M3::magnitude(i) + E4M3::magnitude(i + 1)) / 2);
+    return all;
+  }();
+  const int code = std::ranges::lower_bound(middles, std::abs(value)) - middles.begin();
+  const bool tie = code < 126 && middles[code] == std::abs(value);
+  return (code + (tie && code % 2 == 1)) | std::signbit(value) << 7;
+}
+
+// The kernels multiply by a reciprocal, which must break every tie as the division does.
+template <typename Format>
+void expect_quotients(int first_peak, int peaks, int stride, int depth) {
+  for (int peak = first_peak; peak < first_peak + peaks; peak += stride) {
+    std::vector<uint16_t> row;
+    for (int bits = std::max(peak - depth, 0); bits <= peak; ++bits) {
+      if (row.size() % 128 == 0) row.push_back(peak);
+      row.push_back(bits | (bits & 2) << 14);
+    }
+    const Fp8Row layout{row.size()};
+    const float scale = std::max(Format::widen(peak) / 448, 0x1p-126f);
+    Bytes expected;
+    for (uint16_t bits : row) expected.push_back(std::byte{encode(Format::widen(bits) / scale)});
+    for (const RowKernels* kernels : variants()) {
+      Bytes actual(layout.bytes());
+      kernels->arithmetic[static_cast<int>(Format::kElement)].quantise(
+          actual.data(), bytes_of(row.data()), layout, Wire::kFp8);
+      actual.resize(row.size());
+      ASSERT_EQ(actual, expected) << kernels->name << ", " << peak;
+    }
+  }
+}
+
+TEST(Rows, QuantisesEveryPairOfMantissasAsADivisionDoes) {
+  expect_quotients<BF16>(0x3f80, 128, 1, 20 * 128);
+  expect_quotients<F16>(0x3c00, 1024, 1, 1024);
+}
+
+TEST(Rows, QuantisesAtEveryMagnitudeAsADivisionDoes) {
+  expect_quotients<BF16>(0, BF16::kInfinity, 61, 128);
+  expect_quotients<F16>(0, F16::kInfinity, 997, 20 * 1024);
+}
+
 TYPED_TEST(RowsTest, GoesThroughFp8ByTheRules) {
-  using E4M3 = Narrow<3, 7>;  // As far as its 127 finite magnitudes go.
-  const auto encode = [](float value) -> uint8_t {
-    int below = 0;
-    while (below < 126 && E4M3::magnitude(below + 1) <= std::abs(value)) ++below;
-    const double middle = (E4M3::magnitude(below) + E4M3::magnitude(below + 1)) / 2;
-    const bool up = std::abs(value) > middle || (std::abs(value) == middle && below % 2 == 1);
-    return (below + up) | std::signbit(value) << 7;
-  };
   for (size_t width : kWidths) {
     if (TypeParam::kElement == Element::kF64) return;
     auto row = this->random_row(width);
