@@ -16,10 +16,17 @@ _WIRES = {"dispatch_ms": None, "fp8_ms": ep.Fp8(), "fp8_kept_ms": ep.Fp8(keep=Tr
 
 def _steps(group: ep.Group, work: Workload) -> dict[str, Callable[[], Any]]:
     options: Any = {"group": group, "num_experts": work.experts, "capacity": work.capacity}
-    steps: dict[str, Callable[[], Any]] = {}
-    for column, wire in _WIRES.items():
-        dispatch = jax.jit(functools.partial(ep.dispatch, wire_dtype=wire, **options))
-        steps[column] = functools.partial(dispatch, work.x, work.ids, work.weights)
+
+    def dispatch(wire: ep.Fp8 | None, *arrays: jax.Array) -> Any:
+        rows, routing = ep.dispatch(*arrays, wire_dtype=wire, **options)
+        # As a result of the program, the handle's zeros would be written out.
+        return ((rows.values, rows.scales) if wire and wire.keep else rows), routing
+
+    jitted = jax.jit(dispatch, static_argnums=0)
+    steps: dict[str, Callable[[], Any]] = {
+        column: functools.partial(jitted, wire, work.x, work.ids, work.weights)
+        for column, wire in _WIRES.items()
+    }
     steps["combine_ms"] = functools.partial(jax.jit(ep.combine), *steps["dispatch_ms"]())
     return steps
 
