@@ -82,7 +82,7 @@ class Builder:
         """All of the library's GPU kernels, with these in the place of the headers they name."""
         with tempfile.TemporaryDirectory(dir=self._scratch) as name:
             _overlay(Path(name), programs)
-            words = ["-shared", SOURCES / "xla_ffi" / "gpu" / "vendor_device.cu"]
+            words: list[str | Path] = ["-shared", SOURCES / "xla_ffi" / "gpu" / "vendor_device.cu"]
             self._for_vendor(Path(name, "library.so"), words, _SECONDS_FOR_A_VENDOR_LIBRARY)
             return Path(name, "library.so").read_bytes()
 

@@ -110,7 +110,7 @@ class _Beliefs:
         seed: int,
     ) -> None:
         self._columns: dict[tuple[int, str | None], int] = {}
-        spreads = []
+        spreads: list[float] = []
         for knob, transformation in enumerate(transformations):
             for place, value in enumerate(v for v in transformation.values if v != root[knob]):
                 self._columns[knob, value] = len(spreads)

@@ -7,6 +7,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
+from elftools.elf.segments import Segment
 
 from jax_uccl_ep.tune._errors import RejectedError
 from jax_uccl_ep.tune._task import Task, flags_of
@@ -64,7 +65,7 @@ def screen_library(library: bytes) -> None:
     if tags & _STARTS_ITSELF:
         raise RejectedError("it has code that runs when it is loaded or unloaded")
 
-    def end(segment: "DynamicSegment") -> int:
+    def end(segment: Segment) -> int:
         return segment["p_vaddr"] + segment["p_memsz"]
 
     sealed = max((end(s) for s in segments if s["p_type"] == "PT_GNU_RELRO"), default=0)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import mmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -183,7 +183,7 @@ class Scripts:
         widest = min(
             4 * self._widest if self._task.kernel == "expand" else self._widest, 2 * own + 4500
         )
-        widths = [
+        widths: list[Any] = [
             own,
             own + random.integers(-64, 65),
             random.integers(1, 130),
@@ -209,7 +209,7 @@ class Scripts:
         self._contents.fill(self.arena[self._weights][: 8 * len(weights)], scalar, kind)
         steps = []
         for out in outs:
-            counts = [1, 2, self._task.top_k, *random.integers(1, 18, 6), random.integers(1, 80)]
+            counts = [1, 2, self._task.top_k, *random.integers(1, [18] * 6 + [80]).tolist()]
             count, weighted = random.choice(counts), random.choice([0, 0.5, 1, 1])
             terms = random.choice(rows, count)
             if not self._task.on_cpu and random.random() < 0.3:  # A GPU also sums in place.
@@ -217,7 +217,7 @@ class Scripts:
                 terms[random.integers(count)] = out
             chosen = random.choice(weights, count) * (random.random(count) < weighted)
             links = list(zip(terms.tolist(), chosen.tolist(), strict=True))
-            steps.append(like._replace(row=out, links=links, option=random.integers(2)))
+            steps.append(like._replace(row=out, links=links, option=int(random.integers(2))))
         return steps
 
     def _copies(self, rows: list[int], outs: list[int], like: Step) -> list[Step]:
@@ -226,7 +226,7 @@ class Scripts:
         if self._random.random() < 0.2:  # More rows than there are slots.
             parts[0] = (parts[0] * native.MAX_LINKS)[: self._random.integers(1, 80)]
         return [
-            like._replace(row=row, links=part, option=self._random.integers(2))
+            like._replace(row=row, links=part, option=int(self._random.integers(2)))
             for row, part in zip(rows, parts, strict=False)
         ]
 
