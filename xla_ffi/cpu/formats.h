@@ -73,7 +73,11 @@ struct GenericIsa {
   }
 
   static void stream(std::byte* to, Words value) { __builtin_memcpy(to, &value, kBytes); }
-  static void fence() {}
+  static void fence() {
+#ifdef __x86_64__  // Even here, as a tuned kernel may stream.
+    __builtin_ia32_sfence();
+#endif
+  }
 };
 
 template <typename V>

@@ -31,7 +31,6 @@ struct Avx2 : GenericIsa<32> {
   static void stream(std::byte* to, Words value) {
     _mm256_stream_si256(reinterpret_cast<__m256i*>(to), (__m256i)value);
   }
-  static void fence() { _mm_sfence(); }
 };
 
 }  // namespace

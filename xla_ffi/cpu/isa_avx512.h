@@ -22,7 +22,6 @@ struct Avx512 : GenericIsa<64> {
   static void stream(std::byte* to, Words value) {
     _mm512_stream_si512(reinterpret_cast<__m512i*>(to), (__m512i)value);
   }
-  static void fence() { _mm_sfence(); }
 };
 
 }  // namespace

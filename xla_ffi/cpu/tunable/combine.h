@@ -6,7 +6,7 @@
 namespace uccl_ep::cpu {
 namespace {
 
-constexpr size_t kAccumulators = 8;  // Enough hide the latency of FMA.
+constexpr size_t kAccumulators = 8;  // Enough to hide the latency of FMA.
 constexpr int kTermsUnrolled = 1;
 constexpr size_t kRowsAhead = 1024;  // Bytes to prefetch ahead.
 constexpr int kRowsLocality = 3;

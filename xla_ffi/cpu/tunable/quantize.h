@@ -35,8 +35,13 @@ template <size_t kCount, typename V, size_t... kLane>
   } else {
     const V a = greatest_of_each<kCount / 2>(vectors, lanes);
     const V b = greatest_of_each<kCount / 2>(vectors + kCount / 2, lanes);
+#ifdef __clang__
     return greater<V>(__builtin_shufflevector(a, b, 2 * kLane...),
                       __builtin_shufflevector(a, b, (2 * kLane + 1)...));
+#else  // GCC has that only from version 12.
+    constexpr V kEven{2 * kLane...};
+    return greater(__builtin_shuffle(a, b, kEven), __builtin_shuffle(a, b, kEven + 1));
+#endif
   }
 }
 
