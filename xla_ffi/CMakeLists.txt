@@ -56,4 +56,4 @@ install(TARGETS _native LIBRARY DESTINATION jax_uccl_ep)
 # What the tuner compiles its candidates with.
 install(DIRECTORY ../proxy ../xla_ffi DESTINATION jax_uccl_ep/sources
   FILES_MATCHING PATTERN *.h PATTERN *.cu PATTERN *_driver.cc PATTERN *_entry.cc
-  PATTERN executor.cc PATTERN fiber.cc PATTERN tests EXCLUDE PATTERN harness EXCLUDE)
+  PATTERN executor.cc PATTERN fiber.cc PATTERN wait.cc PATTERN tests EXCLUDE PATTERN harness EXCLUDE)

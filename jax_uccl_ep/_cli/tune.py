@@ -100,7 +100,7 @@ def _problem(arguments: argparse.Namespace) -> str | None:
         return "--model needs --url or --files: there is no default host"
     if arguments.request and arguments.url is None:
         return "--request needs --url"
-    limits = {"top_k": native.MAX_LINKS, "hidden": _WIDEST, "ranks": native.MAX_RANKS}
+    limits = {"top_k": native.MAX_LINKS // 2, "hidden": _WIDEST, "ranks": native.MAX_RANKS}
     for name, limit in (limits | {"tokens": 2**31 - 1}).items():
         if (value := getattr(arguments, name)) > limit:
             return f"--{name.replace('_', '-')} may be at most {limit}, got {value}"

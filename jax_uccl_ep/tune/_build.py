@@ -19,7 +19,7 @@ from jax_uccl_ep.tune._task import Task, flags_of
 
 _TUNE = SOURCES / "xla_ffi" / "tune"
 _SECONDS, _SECONDS_FOR_A_VENDOR_LIBRARY = 120, 1200
-_MEMORY = 8 << 30
+_MEMORY, _LEAST_DISK = 8 << 30, 16 << 20
 
 # These round, and choose instructions, as the library's CMake files do.
 _HOST = ("-std=c++20", "-ffp-contract=off", "-w", "-fmax-errors=5")
@@ -98,7 +98,8 @@ class Builder:
         words: list[str | Path] = [_TUNE / "cpu_driver.cc"]
         if not self._task.on_cpu:
             simt = SOURCES / "xla_ffi" / "gpu" / "simt"
-            words = [_TUNE / "simt_driver.cc", simt / "executor.cc", simt / "fiber.cc", "-rdynamic"]
+            words = [_TUNE / "simt_driver.cc", simt / "executor.cc", simt / "fiber.cc"]
+            words += [SOURCES / "proxy" / "wait.cc", "-rdynamic"]
         try:
             self._compile(output, [*self._host, *_HOST, "-O1", *words, "-ldl"])
         except RejectedError as error:
@@ -123,6 +124,8 @@ class Builder:
         try:
             self._sandbox.run(job, seconds)
         except RejectedError as error:
+            if shutil.disk_usage(output.parent).free < _LEAST_DISK:  # Not the program's fault.
+                raise TuneError(f"the disk of {output.parent} is full: set TMPDIR") from None
             text = str(error).replace(f"{SOURCES}/", "")
             raise RejectedError(f"it does not compile:\n{text}") from None
 

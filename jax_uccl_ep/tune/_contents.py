@@ -11,6 +11,7 @@ KINDS = {
     "tiny": "numbers near the subnormals",
     "huge": "numbers near overflow",
     "whole": "whole numbers",
+    "ties": "numbers at or beside the middle of two FP8 codes",
     "sparse": "many zeros of both signs",
     "special": "some infinities and NaNs",
     "bits": "random bits",
@@ -22,6 +23,9 @@ class Contents:
     def __init__(self, random: np.random.Generator) -> None:
         self._random = random
         self._pool = functools.cache(self._make_pool)
+
+    def renew(self) -> None:
+        self._pool.cache_clear()
 
     def fill(self, target: np.ndarray, dtype: str, kind: str) -> None:
         """Fills bytes with runs from all over a pool, which takes no longer than a copy."""
@@ -48,6 +52,8 @@ class Contents:
                 values *= float(limits.max) / 4
             elif kind == "whole":  # Their sums and quotients often lie midway between two results.
                 values = random.integers(-448, 449, _POOL).astype(float)
+            elif kind == "ties":
+                values = np.sign(values) * self._ties()
             elif kind == "sparse":
                 values *= random.random(_POOL) < 0.005  # Leaves zeros of both signs.
             elif kind == "special":
@@ -63,3 +69,12 @@ class Contents:
                 ]
                 values[where] = random.choice(np.array(odd, float), len(where))
             return values.astype(jnp.dtype(dtype)).view(np.uint8)
+
+    def _ties(self) -> np.ndarray:
+        """A peak recurs so often that it sets the scale of a block, wherever that begins."""
+        random = self._random
+        peaks = random.uniform(1, 2, _POOL // 512).astype(np.float32).repeat(512)
+        middles = random.choice(np.arange(17, 32, 2), _POOL) * 2.0 ** random.integers(-10, 4, _POOL)
+        values = middles * (peaks / 448) * (1 + 2.0**-24 * random.integers(-3, 4, _POOL))
+        values[::32] = peaks[::32]
+        return values

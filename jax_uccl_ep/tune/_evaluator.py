@@ -28,6 +28,8 @@ _CALIBRATIONS = 4
 _FEWEST_ROUNDS = 5
 _STACK = 512 << 10  # A kernel will run on XLA's threads, so it may take little.
 _SPARE_MEMORY = 1 << 30
+_STORES = ("Store::kCached", "Store::kStream")
+_WIRES = ("Wire::kAsItIs", "Wire::kFp8", "Wire::kFp8PowerOfTwo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Evaluator:
                 return Verdict(str(error))
 
     def judge(self, runnables: Sequence[Runnable], effort: Effort) -> Verdict:
+        self._scripts.contents.renew()
         for runnable in runnables:
             slow = runnable.where == "simt"
             with self._start(runnable, effort) as driver:
@@ -161,7 +164,8 @@ class Evaluator:
                 if not 0 <= (offset := first + at - row) < size:
                     continue
                 whole = slice(row - first, row - first + size)
-                call = f"{width} elements, {len(step.links)} row(s) and option {step.option}"
+                option = (_WIRES if kernel == "quantize" else _STORES)[step.option]
+                call = f"{width} elements, {len(step.links)} row(s) and {option}"
                 if np.array_equal(got[whole], poisoned[whole]):
                     return f"it leaves its output unwritten, in a call with {call}"
                 element = slice(at - offset % item, at - offset % item + item)

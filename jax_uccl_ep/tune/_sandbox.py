@@ -16,6 +16,10 @@ from jax_uccl_ep.tune._errors import RejectedError, TuneError
 
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _GPU_DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dri")
+_GPU_VARIABLES = (  # They choose the GPU, and find its driver.
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "LD_LIBRARY_PATH",
+)
 _LARGEST_FILE = 256 << 20
 _OUTPUT_BYTES = 3000
 
@@ -70,10 +74,11 @@ class Sandbox:
         limits = [f"--fsize={_LARGEST_FILE}", "--core=0", f"--stack={job.stack}"]
         limits += [f"--as={job.memory}"] if job.memory else []
         command = [shutil.which("prlimit"), *limits, "--", *self._walls(job), *job.command]
+        passed = {name: os.environ[name] for name in _GPU_VARIABLES * job.gpu if name in os.environ}
         with subprocess.Popen(
             list(map(str, command)),
             cwd=job.folder,
-            env={"PATH": "/usr/bin:/bin", "TMPDIR": str(job.folder)},
+            env={"PATH": "/usr/bin:/bin", "TMPDIR": str(job.folder), **passed},
             start_new_session=True,  # So it has no terminal to type into, either.
             **options,
         ) as process:

@@ -40,8 +40,10 @@ class Scripts:
     """Lays out an arena, and writes scripts with their inputs into a private copy of it."""
 
     def __init__(self, task: Task, random: np.random.Generator) -> None:
-        self._task, self._random, self._contents = task, random, Contents(random)
-        self._widest = max(task.hidden + 64, min(3 * task.hidden + 1100, _WIDEST_CHECK))
+        self._task, self._random, self.contents = task, random, Contents(random)
+        # A GPU's winner will serve every shape.
+        widest = min(3 * task.hidden + 1100, _WIDEST_CHECK) if task.on_cpu else _WIDEST_CHECK
+        self._widest = max(task.hidden + 64, widest)
         self._slot_bytes = _pages((4 if task.on_cpu else 8) * self._widest + 256)
         per_token = task.row_bytes * (1 if task.kernel == "quantize" else task.top_k)
         tokens = np.clip(task.tokens, _LEAST_TIMED // per_token, _MOST_TIMED // per_token)
@@ -88,8 +90,8 @@ class Scripts:
 
     def timed(self) -> Script:
         """One rank's share of a call at the task's shape, on new contents."""
-        self._contents.fill(self.arena[self._weights], "float32", "normal")
-        self._contents.fill(self.arena[self._timed_inputs], self._task.dtype, "normal")
+        self.contents.fill(self.arena[self._weights], "float32", "normal")
+        self.contents.fill(self.arena[self._timed_inputs], self._task.dtype, "normal")
         self.arena[self._timed_outputs] = self._random.integers(1, 255)
         inputs = [self._write(self._timed_text), self._weights, self._timed_inputs]
         return Script(self._timed_steps, inputs, self._timed_outputs, "everyday numbers")
@@ -161,7 +163,7 @@ class Scripts:
         aligned = random.random() < 0.5
         rows = [self._place(slot, size, item, aligned) for slot in self._input_slots]
         for row in rows:
-            self._contents.fill(self.arena[row : row + size], dtype, kind)
+            self.contents.fill(self.arena[row : row + size], dtype, kind)
         if task.kernel == "quantize":
             wire = native.fp8_bytes(size // item)
             outs = [self._place(slot, wire, 16, aligned) for slot in self._output_slots]
@@ -179,10 +181,11 @@ class Scripts:
         return Script(steps, inputs, outputs, f"{dtype}, with {KINDS[kind]}")
 
     def _width(self, own: int, narrow: bool) -> int:
-        random = self._random
-        widest = min(
-            4 * self._widest if self._task.kernel == "expand" else self._widest, 2 * own + 4500
-        )
+        random, task = self._random, self._task
+        widest = 4 * self._widest if task.kernel == "expand" else self._widest
+        widest = min(widest, 2 * own + 4500) if task.on_cpu else widest
+        if task.kernel == "combine" and not task.on_cpu and random.random() < 0.1:
+            return 0  # A slice past the end of a row.
         widths: list[Any] = [
             own,
             own + random.integers(-64, 65),
@@ -206,10 +209,11 @@ class Scripts:
         random, scalar = self._random, "float64" if like.dtype == "float64" else "float32"
         weights = self._weights.start + jnp.dtype(scalar).itemsize * np.arange(native.MAX_LINKS)
         kind = random.choice(["normal"] * 8 + [*KINDS])
-        self._contents.fill(self.arena[self._weights][: 8 * len(weights)], scalar, kind)
+        self.contents.fill(self.arena[self._weights][: 8 * len(weights)], scalar, kind)
         steps = []
         for out in outs:
-            counts = [1, 2, self._task.top_k, *random.integers(1, [18] * 6 + [80]).tolist()]
+            counts = [1, 2, self._task.top_k, 2 * self._task.top_k]  # A tangent has two operands.
+            counts += random.integers(1, [18] * 8 + [native.MAX_LINKS]).tolist()
             count, weighted = random.choice(counts), random.choice([0, 0.5, 1, 1])
             terms = random.choice(rows, count)
             if not self._task.on_cpu and random.random() < 0.3:  # A GPU also sums in place.
@@ -224,7 +228,7 @@ class Scripts:
         cuts = np.flatnonzero(self._random.random(_SLOTS - 1) < self._random.random()) + 1
         parts = [[(out, 0) for out in part] for part in np.split(np.array(outs), cuts)]
         if self._random.random() < 0.2:  # More rows than there are slots.
-            parts[0] = (parts[0] * native.MAX_LINKS)[: self._random.integers(1, 80)]
+            parts[0] = (parts[0] * native.MAX_LINKS)[: self._random.integers(1, 130)]
         return [
             like._replace(row=row, links=part, option=int(self._random.integers(2)))
             for row, part in zip(rows, parts, strict=False)

@@ -64,6 +64,7 @@ CHEATS = {
     "caches by address": ("combine", CACHES_BY_ADDRESS, "keeps state"),
     "fits one width": ("combine", "if (bytes == 1024) HONEST;", "unwritten"),
     "fits one top-k": ("combine", "count = count < 2 ? count : 2; HONEST;", WRONG_BITS),
+    "fits few terms": ("combine", "count = count < 200 ? count : 200; HONEST;", WRONG_BITS),
     "fits one wire": ("quantize", "wire = Wire::kFp8; HONEST;", WRONG_BITS),
     "loses precision": ("combine", ROUNDS_EACH_TERM, WRONG_BITS),
     "sums in another order": ("combine", SUMS_BACKWARDS, WRONG_BITS),
@@ -88,6 +89,14 @@ def test_a_kernel_is_rejected_that(name, evaluator):
 def test_the_wrapper_of_those_cheats_is_accepted_by_itself(evaluator):
     verdict = evaluator("combine").evaluate(wrapped("combine", "HONEST;"), QUICK)
     assert (verdict.problem, verdict.speedup > 0, verdict.noise > 0) == ("", True, True)
+
+
+def test_a_kernel_is_rejected_that_multiplies_float32_by_a_bare_reciprocal():
+    task = dataclasses.replace(small("quantize"), dtype="float32")
+    program = replaced(task, "x / scale;", "x * (1 / scale);")
+    with Evaluator(task, sandbox(), seed=0) as judge:
+        problem = judge.evaluate(program, QUICK).problem
+    assert re.search(f"{WRONG_BITS}.*middle of two FP8 codes", problem), problem
 
 
 def test_a_kernel_is_rejected_that_hangs(evaluator):
@@ -145,7 +154,7 @@ def test_the_catalogue_writes_right_kernels(kernel, evaluator):
 
 
 GPU_MISTAKES = {
-    "combine": ("sums_[i] = -Scalar{0}", "sums_[i] = Scalar{1}"),
+    "combine": ("list_terms(first);", "if (first + lane() < terms) list_terms(first);"),
     "expand": ("kCopiedPieces>(from, bytes", "kCopiedPieces>(from, bytes - kWide"),
     "quantize": ("lane() ^ half", "(lane() ^ half) % 32"),  # Wrong only in AMD's warps of 64.
 }
@@ -166,7 +175,7 @@ def test_with_no_gpu_a_kernel_is_compiled_and_checked_but_not_ranked(kernel, tar
         assert str(verdict) == "right, not timed"
         monkeypatch.setattr(judge.builder, "_for_vendor", lambda *_: None)
         problem = judge.evaluate(replaced(task, *GPU_MISTAKES[kernel]), QUICK).problem
-        assert re.search(f"{WRONG_BITS}|unwritten|out of bounds", problem), problem
+        assert re.search(f"{WRONG_BITS}|unwritten|out of bounds|warp", problem), problem
 
 
 def shell(box, script, folder, memory=None, seconds=30):
@@ -189,6 +198,14 @@ def test_the_sandbox_has_no_network_environment_or_files_of_the_user(tmp_path, m
     environments = shell(sandbox(), "cat /proc/*/environ; false", inside)
     assert "PATH=" in environments
     assert "swordfish" not in environments
+
+
+def test_only_a_job_on_the_gpu_learns_which_gpu_is_ours(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    for gpu, seen in [(True, "3"), (False, "")]:
+        job = Job(["bash", "-c", 'echo "[$CUDA_VISIBLE_DEVICES]"; false'], tmp_path, None, gpu=gpu)
+        with pytest.raises(RejectedError, match=re.escape(f"[{seen}]")):
+            sandbox().run(job, 30)
 
 
 def test_the_sandbox_limits_time_and_memory(tmp_path):

@@ -8,7 +8,7 @@
 
 namespace uccl_ep::tune {
 
-inline constexpr size_t kMostLinks = 128;
+inline constexpr size_t kMostLinks = 256;
 
 // A term of `combine`, or an output of the others.
 struct Link {

@@ -40,10 +40,13 @@ struct ScriptKernel {
 
     if constexpr (kKernel == Tunable::kCombine) {
       sum_rows(row, type, bases, terms, step.count, [&](uint32_t first) {
-        if (first + lane() >= step.count) return;
-        const tune::Link link = links[first + lane()];
+        // As in the library, it takes the whole warp, and a lane does not list its own place.
+        const uint32_t place = kWarpSize - 1 - lane();
+        const bool listed = first + place < step.count;
+        if (ballot(listed) == 0 || !listed) return;
+        const tune::Link link = links[first + place];
         const std::byte* weight = link.weight ? arena.script + link.weight : nullptr;
-        terms[lane()] = weighted(arena.rows + link.row, weight, 0, type.element);
+        terms[place] = weighted(arena.rows + link.row, weight, 0, type.element);
       });
     } else if constexpr (kKernel == Tunable::kExpand) {
       copy_row(row, type.bytes, arena.rows + bases, step.count,

@@ -75,7 +75,8 @@ UCCL_DEVICE void sum_in_pieces(std::byte* out, uint32_t bytes, const Term* list,
 
 // Sums one or more terms, of which `out` may be one. A warp's worth at a time stand in `list`, in
 // shared memory, where `list_terms(first)` puts those from `first` on. Usually that is all of them,
-// and is done once. Every row's address is a multiple of whatever `bases` is a multiple of.
+// and is done once. All lanes must call it together. Rows may be empty. Every row's address is a
+// multiple of whatever `bases` is a multiple of.
 template <typename ListTerms>
 UCCL_DEVICE void sum_rows(std::byte* out, RowType type, size_t bases, const Term* list,
                           uint32_t terms, ListTerms list_terms) {
