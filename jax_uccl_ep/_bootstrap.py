@@ -105,7 +105,7 @@ def connect(
             tuned = _tuned.find(settings.kernels, ranks.devices[positions[0]].device_kind)
         for a in positions:
             device = _devices.open_device(
-                settings.kernels, ranks.devices[a], settings.timeout, tuned.gpu_library
+                settings.kernels, ranks.devices[a], settings.timeout, tuned
             )
             name, bus_id = (device.name, device.bus_id) if device else (None, "")
             inventory = inventories.get(a) if transport != "tcp" else None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from jax_uccl_ep import _environment
+from jax_uccl_ep import _environment, _tuned
 from jax_uccl_ep._extension import native
 
 VENDORS = ("cuda", "rocm")
@@ -54,7 +54,7 @@ def kernels_for(backend: str, device: Any) -> str:
 
 
 def open_device(
-    kernels: str, device: Any, timeout: float, tuned_library: Path | None = None
+    kernels: str, device: Any, timeout: float, tuned: _tuned.Installed | None = None
 ) -> native.Device | None:
     if kernels == "cpu":
         return None
@@ -63,4 +63,9 @@ def open_device(
         return native.simt_device(device.id, patience=patience, **_environment.executor())
     if lack := why_not_built(kernels):
         raise ValueError(f"Group: {lack}, or pass backend='xla' to run on XLA's collectives")
-    return native.open_device(str(tuned_library or library(kernels)), device.local_hardware_id)
+    if tuned and tuned.gpu_library:
+        try:
+            return native.open_device(str(tuned.gpu_library), device.local_hardware_id)
+        except RuntimeError as error:  # As after a change of toolkit or driver.
+            tuned.give_up_gpu_library(error)
+    return native.open_device(str(library(kernels)), device.local_hardware_id)

@@ -7,7 +7,6 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -60,12 +59,13 @@ class Entry:
     author: str
     source: str
     library: str  # Its SHA-256.
+    built_with: list[str]  # The SHA-256 of the source of each other winner in a GPU's library.
 
     @property
     def stem(self) -> str:
         """A GPU's kernels are all in one library, which is loaded before any shape is known."""
         if self.target != "cpu":
-            return f"{self.kernel}-{self.target}"
+            return f"{self.kernel}-abi{self.abi}-{self.target}"
         return (
             f"{self.kernel}-abi{self.abi}-{self.dtype}-h{self.hidden}-k{self.top_k}-t{self.tokens}"
         )
@@ -112,6 +112,17 @@ class Installed:
     cpu_kernels: list[native.TunedKernel] = dataclasses.field(default_factory=list)
     gpu_library: Path | None = None
 
+    def ignore(self, path: Path, error: Exception) -> None:
+        self.warnings.append(
+            f"the tuned kernel {path} is {'stale' if isinstance(error, StaleError) else 'damaged'}"
+            f" and is ignored: {error}. Install it again, or delete it."
+        )
+
+    def give_up_gpu_library(self, error: Exception) -> None:
+        assert self.gpu_library is not None
+        self.ignore(self.gpu_library, StaleError(error))
+        self.entries, self.gpu_library = [], None
+
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
@@ -121,55 +132,70 @@ def _checksum(fields: dict[str, Any]) -> str:
     return digest(json.dumps(fields, sort_keys=True).encode())
 
 
-def gpu_abi(sources: Iterable[str]) -> str:
-    """A GPU's library is made of these winners and of all the rest of this release's kernels."""
-    shipped = (path.read_bytes() for path in sorted(SOURCES.rglob("*")) if path.is_file())
-    return digest(b"".join([*shipped, *sorted(source.encode() for source in sources)]))
+def abi_for(target: str) -> str:
+    """A GPU's library is made of its winners and of all the rest of this release's kernels."""
+    if target == "cpu":
+        return str(native.TUNED_ABI)
+    sources = (path.read_bytes() for path in sorted(SOURCES.rglob("*")) if path.is_file())
+    return digest(b"".join(sources))[:16]
 
 
-def find(kernels: str, device_kind: str) -> Installed:
-    """`kernels` is as from `_devices.kernels_for`."""
-    installed = Installed()
-    if kernels in ("xla", "simt"):
-        return installed
-    processor = Processor.host() if kernels == "cpu" else Processor(device_kind)
-
-    def ignore(path: Path, error: Exception) -> None:
-        installed.warnings.append(
-            f"the tuned kernel {path} is {'stale' if isinstance(error, StaleError) else 'damaged'}"
-            f" and is ignored: {error}. Tune it again, or delete it."
-        )
-
+def sound_entries(target: str, processor: Processor, complaints: Installed) -> dict[Path, Entry]:
+    try:
+        paths = sorted(processor.folder().glob("*.json"))
+    except OSError:  # As in a container whose home is another user's.
+        return {}
     entries = {}
-    for path in sorted(processor.folder().glob("*.json")):
+    for path in paths:
         try:
-            entries[path] = Entry.read(path)
-        except (OSError, ValueError) as error:
-            ignore(path, error)
-    for path, entry in entries.items():
-        abi = str(native.TUNED_ABI)
-        if kernels != "cpu":
-            abi = gpu_abi(e.source for e in entries.values() if e.library == entry.library)
-        try:
-            _load(entry, path.with_name(entry.library_name), processor, abi, installed)
-        except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
-            ignore(path, error)
-    return installed
+            entry = Entry.read(path)
+            _check(entry, path.with_name(entry.library_name), processor, abi_for(target))
+            entries[path] = entry
+        except (OSError, ValueError, TypeError) as error:
+            complaints.ignore(path, error)
+    return entries
 
 
-def _load(entry: Entry, library: Path, processor: Processor, abi: str, into: Installed) -> None:
+def _check(entry: Entry, library: Path, processor: Processor, abi: str) -> None:
     if entry.abi != abi:
-        raise StaleError(f"it is for ABI {entry.abi[:12]}, and this is {abi[:12]}")
+        raise StaleError(f"it is for ABI {entry.abi}, and this is {abi}")
     if entry.processor != processor.name:
         raise StaleError(f"it is for {entry.processor}")
     if lacking := set(entry.features) - set(processor.features):
         raise StaleError(f"this processor lacks {', '.join(sorted(lacking))}")
     if digest(library.read_bytes()) != entry.library:
         raise ValueError(f"the checksum of {library.name} is wrong")
-    if entry.target == "cpu":
-        kernel, element = native.Tunable[entry.kernel], native.Element[entry.dtype]
-        shape = (entry.hidden, entry.top_k, entry.tokens)
-        into.cpu_kernels.append(native.TunedKernel(str(library), kernel, element, *shape))
-    else:
-        into.gpu_library = library
-    into.entries.append(entry)
+
+
+def find(kernels: str, device_kind: str) -> Installed:
+    """`kernels` is as from `_devices.kernels_for`."""
+    installed = Installed()
+    if kernels == "cpu":
+        _load(sound_entries(kernels, Processor.host(), installed), installed)
+    elif kernels not in ("xla", "simt"):
+        _choose_library(sound_entries(kernels, Processor(device_kind), installed), installed)
+    return installed
+
+
+def _load(entries: dict[Path, Entry], into: Installed) -> None:
+    for path, entry in entries.items():
+        try:
+            kernel, element = native.Tunable[entry.kernel], native.Element[entry.dtype]
+            library, shape = path.with_name(entry.library_name), (entry.top_k, entry.tokens)
+            into.cpu_kernels.append(
+                native.TunedKernel(str(library), kernel, element, entry.hidden, *shape)
+            )
+            into.entries.append(entry)
+        except (RuntimeError, KeyError, TypeError) as error:
+            into.ignore(path, error)
+
+
+def _choose_library(entries: dict[Path, Entry], into: Installed) -> None:
+    """The one that has exactly these winners, which is usually the newest."""
+    wanted = {digest(entry.source.encode()) for entry in entries.values()}
+    for path, entry in entries.items():
+        if {digest(entry.source.encode()), *entry.built_with} == wanted:
+            into.entries, into.gpu_library = [*entries.values()], path.with_name(entry.library_name)
+            return
+    for path in entries:
+        into.ignore(path, StaleError("no library has just the kernels that are installed"))

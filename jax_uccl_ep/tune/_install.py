@@ -5,7 +5,6 @@ import dataclasses
 from pathlib import Path
 
 from jax_uccl_ep import _tuned
-from jax_uccl_ep._extension import native
 from jax_uccl_ep._tuned import Entry, Processor
 from jax_uccl_ep.tune._build import Builder
 from jax_uccl_ep.tune._files import write_whole
@@ -17,7 +16,7 @@ def entry_for(task: Task, processor: Processor, source: str, speedup: float, aut
     return Entry(
         kernel=task.kernel,
         target=task.target,
-        abi=str(native.TUNED_ABI),
+        abi=_tuned.abi_for(task.target),
         processor=processor.name,
         features=list(processor.features),
         dtype=task.dtype,
@@ -28,6 +27,7 @@ def entry_for(task: Task, processor: Processor, source: str, speedup: float, aut
         author=author,
         source=source,
         library="",
+        built_with=[],
     )
 
 
@@ -38,25 +38,20 @@ def in_the_way_of(entry: Entry) -> Entry | None:
 
 
 def install(entry: Entry, library: bytes) -> Path:
-    """The library comes first and the old one goes last, so a kill leaves one whole entry."""
+    """The entry comes last, so a kill changes nothing. An old library stays: it may be mapped."""
     entry, path = dataclasses.replace(entry, library=_tuned.digest(library)), _path(entry)
-    old = in_the_way_of(entry)
     write_whole(path.with_name(entry.library_name), library)
     write_whole(path, entry.to_json().encode())
-    if old and old.library_name != entry.library_name:
-        path.with_name(old.library_name).unlink(missing_ok=True)
     return path
 
 
 def install_for_gpu(entry: Entry, builder: Builder) -> Path:
-    """Builds one library with this winner and the GPU's others, whose entries then name it too."""
-    installed = _tuned.find(entry.target, entry.processor).entries
-    entries = [*(other for other in installed if other.kernel != entry.kernel), entry]
-    library = builder.vendor_library({Task(e.kernel, e.target).header: e.source for e in entries})
-    abi = _tuned.gpu_abi(e.source for e in entries)
-    for one in entries:
-        path = install(dataclasses.replace(one, abi=abi), library)
-    return path
+    """Builds one library with this winner and the GPU's others."""
+    found = _tuned.sound_entries(entry.target, Processor(entry.processor), _tuned.Installed())
+    others = [other for other in found.values() if other.kernel != entry.kernel]
+    programs = {Task(e.kernel, e.target).header: e.source for e in [*others, entry]}
+    digests = [_tuned.digest(other.source.encode()) for other in others]
+    return install(dataclasses.replace(entry, built_with=digests), builder.vendor_library(programs))
 
 
 def _path(entry: Entry) -> Path:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import subprocess
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,7 @@ def store(markers, tmp_path, monkeypatch):
         fields = {"version": 1, "kernel": kernel, "target": "cpu", "abi": "1"}
         fields |= {"processor": host.name, "features": [], "dtype": "bfloat16", "hidden": 128}
         fields |= {"top_k": 2, "tokens": 4, "speedup": 1.5, "author": "a model", "source": ""}
-        fields |= {"library": digest, **changes}
+        fields |= {"library": digest, "built_with": [], **changes}
         fields["checksum"] = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
         stem = "{kernel}-abi{abi}-{dtype}-h{hidden}-k{top_k}-t{tokens}".format(**fields)
         entry, library = (host.folder() / f"{stem}.{end}" for end in ("json", f"{digest[:16]}.so"))
@@ -148,30 +149,60 @@ def gpu_entry(kernel):
     return _install.entry_for(task, _tuned.Processor("Model GPU"), source, 1.1, "the catalogue")
 
 
-def test_a_gpu_has_one_library_with_all_of_its_winners(tmp_path, monkeypatch):
-    class Joiner:
+class Joiner:
+    """A builder whose library is the names of its kernels."""
+
+    def vendor_library(self, programs):
+        return " ".join(sorted(Path(header).stem for header in programs)).encode()
+
+
+def on_the_gpu():
+    found = _tuned.find("cuda", "Model GPU")
+    if found.gpu_library is None:
+        return found.warnings[0]
+    assert found.gpu_library.read_text().split() == [entry.kernel for entry in found.entries]
+    return found.gpu_library.read_text()
+
+
+@pytest.mark.usefixtures("store")
+def test_a_gpu_uses_only_a_library_with_just_its_winners():
+    def install(kernel, builder=None):
+        return _install.install_for_gpu(gpu_entry(kernel), builder or Joiner())
+
+    class Overtaken(Joiner):
         def vendor_library(self, programs):
-            return " ".join(sorted(programs)).encode()
+            install("quantize")
+            return super().vendor_library(programs)
 
-    monkeypatch.setenv("JAX_UCCL_EP_TUNED", str(tmp_path))
-    paths = [_install.install_for_gpu(gpu_entry(k), Joiner()) for k in ("combine", "expand")]
-    found = _tuned.find("cuda", "Model GPU")
-    assert ([entry.kernel for entry in found.entries], found.warnings) == (
-        ["combine", "expand"],
-        [],
-    )
-    headers = [small(kernel, "cuda").header for kernel in ("combine", "expand")]
-    assert found.gpu_library.read_text().split() == headers
+    first, second = install("combine"), install("expand")
+    assert on_the_gpu() == "combine expand"
+    second.unlink()
+    assert on_the_gpu() == "combine"
+    install("expand", Overtaken())
+    assert "stale and is ignored: no library has just" in on_the_gpu()
+    install("expand")
+    assert on_the_gpu() == "combine expand quantize"
+    first.unlink()
+    assert "stale and is ignored: no library has just" in on_the_gpu()
 
-    opened = []
+
+@pytest.mark.usefixtures("store")
+def test_a_gpu_library_that_does_not_load_gives_way_to_the_shipped_one(monkeypatch):
+    _install.install_for_gpu(gpu_entry("combine"), Joiner())
+    found, shipped = _tuned.find("cuda", "Model GPU"), str(_devices.library("cuda"))
+    really_open = _devices.native.open_device
     monkeypatch.setattr(_devices, "why_not_built", lambda vendor: "")
-    monkeypatch.setattr(_devices.native, "open_device", lambda path, _: opened.append(path))
-    _devices.open_device("cuda", jax.devices()[0], 1, found.gpu_library)
-    assert opened == [str(found.gpu_library)]
+    monkeypatch.setattr(
+        _devices.native, "open_device", lambda path, _: path == shipped or really_open(path, 0)
+    )
+    assert _devices.open_device("cuda", jax.devices()[0], 1, found) is True
+    assert found.entries == []
+    assert "stale and is ignored: cannot load the GPU kernels" in found.warnings[0]
 
-    paths[0].unlink()  # The library still has that kernel.
-    found = _tuned.find("cuda", "Model GPU")
-    assert (found.gpu_library, "stale" in found.warnings[0]) == (None, True)
+
+def test_a_folder_that_cannot_be_searched_has_nothing(tmp_path, monkeypatch, open_group):
+    monkeypatch.setenv("JAX_UCCL_EP_TUNED", str(tmp_path / ("long" * 100)))  # Even for root.
+    assert "tuned: none" in open_group(2).describe()
 
 
 @pytest.mark.slow
