@@ -1,6 +1,7 @@
 """The installed kernels beside the shipped ones, through jit."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import jax_uccl_ep as ep
 from jax_uccl_ep._bench.timing import Table, interleaved
 from jax_uccl_ep._bench.workloads import Workload
+from jax_uccl_ep._extension import native
+from jax_uccl_ep._tuned import Installed
 
 _WIRES = {"dispatch_ms": None, "fp8_ms": ep.Fp8(), "fp8_kept_ms": ep.Fp8(keep=True)}
 
@@ -46,5 +49,13 @@ def compare(tuned: ep.Group, shipped: ep.Group, work: Workload, repeats: int) ->
     times = interleaved(runs, repeats)
     rows = {name: {column: times[name, column] for column in row} for name, row in steps.items()}
     rows["speed-up (x)"] = {c: rows["shipped"][c] / time for c, time in rows["tuned"].items()}
-    installed = tuned._connection.tuned.entries if tuned._connection else []
-    return Table("tuned", {**work.parameters(), "installed": len(installed)}, rows)
+    return Table("tuned", {**work.parameters(), "tuned for it": _serving(tuned, work)}, rows)
+
+
+def _serving(group: ep.Group, work: Workload) -> str:
+    installed = group._connection.tuned if group._connection else Installed()
+    entries = installed.entries
+    if installed.cpu_kernels:
+        shape = (native.Element[work.x.dtype.name], work.x.shape[1], work.ids.shape[1], work.tokens)
+        entries = [*itertools.compress(entries, (k.serves(*shape) for k in installed.cpu_kernels))]
+    return " ".join(sorted({entry.kernel for entry in entries})) or "nothing, so this is noise"

@@ -12,6 +12,7 @@ import httpx
 from jax_uccl_ep import _environment
 from jax_uccl_ep.tune._errors import TuneError
 from jax_uccl_ep.tune._files import write_whole
+from jax_uccl_ep.tune._report import say
 
 _PAUSES = (1, 4, 16)  # Seconds before each further try.
 _PASSING = {408, 409, 429, 500, 502, 503, 504}
@@ -37,7 +38,10 @@ class Server:
             raise TuneError(f"{_environment.PREFIX}TUNE_API_KEY must be one line of ASCII")
 
     def ask(self, name: str, prompt: str) -> str:
+        problem = ""
         for pause in (0, *_PAUSES):
+            if problem:
+                say(f"{self._name} {problem}. Trying again in {pause:g} s.")
             time.sleep(pause)
             try:
                 response = asyncio.run(asyncio.wait_for(self._post(prompt), self._seconds))
@@ -54,7 +58,10 @@ class Server:
                     break
                 continue
             try:
-                content = json.loads(response.content)["choices"][0]["message"].get("content")
+                choice = json.loads(response.content)["choices"][0]
+                content = choice["message"].get("content")
+                if choice.get("finish_reason") == "length":
+                    say("The answer ran into the limit on tokens, which --request may raise.")
                 return content if isinstance(content, str) else ""
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 problem = f"does not answer as a chat server does: {text[:300]!r}"
@@ -71,7 +78,7 @@ class Server:
 class Files:
     """Writes NAME.prompt.md, and waits for NAME.answer.md beside it."""
 
-    def __init__(self, folder: Path, seconds: float, say: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, seconds: float, say: Callable[[str], None] = say) -> None:
         self._folder, self._seconds, self._say = folder, seconds, say
 
     def ask(self, name: str, prompt: str) -> str:
@@ -88,7 +95,10 @@ class Files:
                 return before.decode(json.detect_encoding(before), errors="replace")
             if before and time.monotonic() > deadline + 10 * _SETTLE_SECONDS:
                 break
-        raise TuneError(f"no whole answer came to {answer} in {self._seconds:g} s")
+        raise TuneError(
+            f"no whole answer came to {answer} in {self._seconds:g} s, which --wait can raise. "
+            f"The same command goes on from here"
+        )
 
 
 def _contents(path: Path) -> bytes:

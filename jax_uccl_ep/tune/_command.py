@@ -9,7 +9,6 @@ from jax_uccl_ep.tune._catalogue import Catalogue
 from jax_uccl_ep.tune._channels import Files, Server
 from jax_uccl_ep.tune._errors import TuneError
 from jax_uccl_ep.tune._model import Channel, Model
-from jax_uccl_ep.tune._report import say
 from jax_uccl_ep.tune._run import CATALOGUE, Run
 from jax_uccl_ep.tune._sandbox import Sandbox
 from jax_uccl_ep.tune._search import Author
@@ -53,7 +52,7 @@ def run(
 def _author(options: argparse.Namespace, task: Task, processor: Processor) -> tuple[Author, str]:
     channel: Channel
     if options.files:
-        channel = Files(options.out / "exchange", options.wait, say)
+        channel = Files(options.out / "exchange", options.wait)
     elif options.url is not None:
         channel = Server(options.url, options.model, options.wait, options.request or {})
     else:

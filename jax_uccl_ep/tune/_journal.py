@@ -11,6 +11,7 @@ from jax_uccl_ep.tune._errors import TuneError
 from jax_uccl_ep.tune._tree import Event, Tree, Verdict
 
 VERSION = 1
+_BEGINNING = b'{"event": "begin"'
 
 
 class Journal:
@@ -18,6 +19,9 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "journal.jsonl"
+        self.winner: int | None = None  # As the journal's last line names it.
+        if folder.is_file():
+            raise TuneError(f"--out must be a folder, but {folder} is a file")
         folder.mkdir(parents=True, exist_ok=True)
         self._file = self.path.open("a+b")
         try:
@@ -35,8 +39,11 @@ class Journal:
     def resume(self, setup: dict[str, Any]) -> Tree | None:
         """The tree so far, or None if the journal is new. It must have been begun with `setup`."""
         self._file.seek(0)
-        *lines, torn = self._file.read().split(b"\n")
-        if not lines and not b'{"event": "begin"'.startswith(torn[:17]):
+        *lines, torn = (text := self._file.read()).split(b"\n")
+        if len(lines) <= 1 and _BEGINNING.startswith(text[: len(_BEGINNING)]):
+            self._file.truncate(0)  # Nothing has come of it, so its options need not hold.
+            return None
+        if not lines:
             raise TuneError(f"{self.path} is not a journal: choose another --out")
         tree = None
         for number, line in enumerate(lines, 1):
@@ -46,6 +53,7 @@ class Journal:
                     tree = self._tree_of(event, setup)
                 elif event["event"] != "winner":
                     tree.apply(event)
+                self.winner = event["number"] if event["event"] == "winner" else None
             except (ValueError, KeyError, TypeError) as error:
                 raise TuneError(
                     f"line {number} of {self.path} is damaged ({error}): delete it and those "
@@ -73,6 +81,7 @@ class Journal:
         return Tree(program, verdict)
 
     def append(self, event: Event) -> None:
+        self.winner = event["number"] if event["event"] == "winner" else None
         self._file.write(json.dumps(event).encode() + b"\n")
         self._file.flush()
         os.fsync(self._file.fileno())

@@ -1,12 +1,12 @@
 """The author that is a language model. No answer, however bad, ends a search."""
 
-import contextlib
 import itertools
 import json
 import re
 from typing import Any, Protocol
 
 from jax_uccl_ep.tune import _prompts
+from jax_uccl_ep.tune._report import say
 from jax_uccl_ep.tune._task import Task
 from jax_uccl_ep.tune._tree import InvalidEditError, Node, Tree
 
@@ -34,6 +34,7 @@ class Model:
                 edits = _edits_in(self._ask(tree, name, prompt + complaint), tree)
                 break
             except InvalidEditError as error:
+                say(f"The plan changed nothing, because {str(error)[:300]}.")
                 complaint = f"\nYour last answer changed nothing, because {str(error)[:300]}.\n"
         pruned = {edit["node"] for edit in edits if edit["op"] == "prune"}
         inserts = any(edit["op"] == "insert" for edit in edits)
@@ -61,12 +62,14 @@ class Model:
 
 def _edits_in(answer: str, tree: Tree) -> list[dict[str, Any]]:
     """The last JSON value that is a list of objects. Prose may name nodes as [3]."""
-    found, end = None, 0
+    found, end, mistake = None, 0, ""
     for start in itertools.islice(re.finditer(r"\[\s*[{\]]", answer), _MOST_LISTS):
         if start.start() >= end:
-            with contextlib.suppress(ValueError, RecursionError):
+            try:
                 found, end = json.JSONDecoder().raw_decode(answer, start.start())
+            except (ValueError, RecursionError) as error:
+                mistake = mistake or f" ({error})"
     if found is None:
-        raise InvalidEditError("it has no valid JSON list of edits")
+        raise InvalidEditError(f"it has no valid JSON list of edits{mistake}")
     tree.check(found)
     return found

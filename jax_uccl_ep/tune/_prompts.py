@@ -87,5 +87,5 @@ def _code(text: str) -> str:
 
 def _results(attempts: list[Attempt]) -> str:
     """Only the last has all of its compiler's messages."""
-    lines = [f"- Program {attempt.number}: {attempt.verdict}" for attempt in attempts]
-    return "\n".join([*(line.partition("\n")[0] for line in lines[:-1]), lines[-1]])
+    texts = [*(attempt.verdict.headline() for attempt in attempts[:-1]), attempts[-1].verdict]
+    return "\n".join(f"- Program {a.number}: {t}" for a, t in zip(attempts, texts, strict=True))

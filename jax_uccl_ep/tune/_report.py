@@ -2,6 +2,7 @@
 
 import difflib
 import io
+from typing import Never
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,27 +18,21 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def progress(tree: Tree, budget: int) -> "tqdm[None]":
+def progress(tree: Tree, budget: int) -> "tqdm[Never]":
     """A bar, if there is a terminal to draw it on."""
     return tqdm(total=budget, initial=len(tree.attempts), unit="kernel", disable=None, leave=False)
 
 
-def show(event: Event, tree: Tree, bar: "tqdm[None]") -> None:
+def show(event: Event, tree: Tree, bar: "tqdm[Never]") -> None:
     if event["event"] != "evaluation":
         return
     node, attempt = tree.nodes[event["node"]], tree.attempts[-1]
     if len(node.attempts) == 1:
         say(f"[{node.number}] from [{node.parent}]: {node.intention}")
-    say(f"{attempt.number:>6}  {_headline(str(attempt.verdict))}")
+    say(f"{attempt.number:>6}  {attempt.verdict.headline()}")
     if ranking := tree.ranking():
         bar.set_postfix_str(f"best {ranking[0].verdict}", refresh=False)
     bar.update()
-
-
-def _headline(text: str) -> str:
-    first, *rest = text.splitlines()
-    errors = [line.partition("error")[2].lstrip(": ") for line in rest if "error" in line]
-    return " ".join([first, *errors[:1]])[:200]
 
 
 def plot(task: Task, tree: Tree) -> bytes:

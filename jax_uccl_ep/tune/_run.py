@@ -50,13 +50,17 @@ class Run:
             tree = self._search(journal, evaluator)
             write_whole(self.folder / "tree.txt", f"{tree.outline()}\n".encode())
             say(f"\n{tree.outline(brief=True)}\n")
+            right = sum(not attempt.verdict.problem for attempt in tree.attempts)
+            untried = sum(not node.attempts for node in tree.open_nodes())
+            say(
+                f"{right} of {len(tree.attempts)} are right, and {untried} intention(s) are untried."
+            )
             if tree.root.verdict.speedup is None:
-                right = sum(not attempt.verdict.problem for attempt in tree.attempts)
-                say(f"{right} of {len(tree.attempts)} are right. With no GPU, none is ranked.")
+                say("With no GPU, none is ranked.")
                 return
             write_whole(self.folder / "progress.png", _report.plot(self.task, tree))
             say(f"The whole tree is in {self.folder / 'tree.txt'}, and a plot in progress.png.")
-            winner = self._confirm(tree, evaluator)
+            winner = self._confirm(tree, evaluator, journal.winner)
             self._announce(winner, journal)
             if winner and self.install:
                 self._install(winner, evaluator)
@@ -88,23 +92,19 @@ class Run:
             say(f"There is nothing left to try, after {len(tree.attempts)} evaluation(s).")
         return tree
 
-    def _confirm(self, tree: Tree, evaluator: Evaluator) -> Winner | None:
-        """The best of many measurements is partly luck, so the last is not used for any choice."""
+    def _confirm(self, tree: Tree, evaluator: Evaluator, named: int | None) -> Winner | None:
+        """The best of many measurements is partly luck, so the last is not used for any choice.
+
+        A winner that was `named` before stays, as the user may have read its source.
+        """
         hopeful = [a for a in tree.ranking() if a.verdict.beats(tree.root.verdict)]
         if not hopeful:
             return None
-        say("Checking and measuring the best afresh.")
+        say("Checking and measuring the best afresh, which takes a minute or so.")
         evaluator.calibrate(self.task.shipped(), _THOROUGH)  # A journal may be an older release's.
-        finalists = []
-        for attempt in hopeful:
-            verdict = evaluator.evaluate(attempt.program, _THOROUGH)
-            say(f"{attempt.number:>6}  {verdict}")
-            finalists += [(verdict.speedup, attempt)] if verdict.speedup else []
-            if len(finalists) == _FINALISTS:
-                break
-        if not finalists:
+        best = next((a for a in hopeful if a.number == named), None) or _best_of(hopeful, evaluator)
+        if best is None:
             return None
-        best = max(finalists, key=lambda finalist: finalist[0])[1]
         built = Path(tempfile.mkdtemp(dir=evaluator.scratch))
         verdict = evaluator.evaluate(best.program, _THOROUGH, built)
         say(f"{best.number:>6}  {verdict}, once more")
@@ -116,7 +116,7 @@ class Run:
         if winner is None:
             journal.append({"event": "winner", "number": None})
             source.unlink(missing_ok=True)
-            say("Nothing better found: no gain over the shipped kernel exceeds the noise.")
+            say("Nothing better found: no right program beats the shipped one by more than noise.")
             return
         number, verdict = winner.attempt.number, winner.attempt.verdict
         journal.append({"event": "winner", "number": number, "verdict": vars(verdict)})
@@ -146,3 +146,14 @@ class Run:
             except RejectedError as error:
                 raise TuneError(f"the winner does not fit the other kernels: {error}") from None
         say(f"Installed as {path}. Groups that are made from now on use it.")
+
+
+def _best_of(hopeful: list[Attempt], evaluator: Evaluator) -> Attempt | None:
+    finalists: list[tuple[float, Attempt]] = []
+    for attempt in hopeful:
+        verdict = evaluator.evaluate(attempt.program, _THOROUGH)
+        say(f"{attempt.number:>6}  {verdict}")
+        finalists += [(verdict.speedup, attempt)] if verdict.speedup else []
+        if len(finalists) == _FINALISTS:
+            break
+    return max(finalists, key=lambda finalist: finalist[0])[1] if finalists else None

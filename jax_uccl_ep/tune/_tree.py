@@ -43,6 +43,12 @@ class Verdict:
             return "right, not timed"
         return f"{self.speedup:.3f}x" + f" ± {self.noise:.1%}" * (self.noise > 0)
 
+    def headline(self) -> str:
+        """With only the first of a compiler's errors."""
+        first, *rest = str(self).splitlines()
+        errors = [line.partition("error")[2].lstrip(": ") for line in rest if "error" in line]
+        return " ".join([first, *errors[:1]])[:200]
+
 
 @dataclasses.dataclass(frozen=True)
 class Attempt:

@@ -67,7 +67,7 @@ def test_a_winner_is_measured_afresh_installed_and_used(tune, tmp_path, open_gro
         ep.combine(*ep.dispatch(x, IDS, WEIGHTS, group=group, num_experts=8, capacity=16)) == x
     ).all()
     small_bench = ["--suite", "tuned", "--ranks", "1", "--repeats", "1", *SHAPE]
-    assert "installed 1" in python("-m", "jax_uccl_ep", "bench", *small_bench)
+    assert "tuned for it expand" in python("-m", "jax_uccl_ep", "bench", *small_bench)
 
 
 def test_a_lucky_measurement_is_nothing_better(tune, tmp_path):
@@ -82,7 +82,7 @@ def test_a_model_s_source_is_shown_and_installed_only_by_consent(tune, tmp_path)
     text = tune([1.5, 1.5, 1.5], *options, status=1)
     assert text.index("+// Faster now.") < text.index("nothing was installed")
     assert not (tmp_path / "tuned").exists()
-    assert "Resuming after 1" in tune([1.5, 1.5], *options, "--yes")
+    assert "Resuming after 1" in tune([1.5], *options, "--yes")
     (entry,) = tmp_path.glob("tuned/*/*.json")
     assert json.loads(entry.read_text())["author"] == "the model wise"
 

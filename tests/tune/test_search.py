@@ -160,6 +160,14 @@ def test_a_journal_that_does_not_fit_is_refused_and_kept(change, reason, tmp_pat
     assert path.read_text() == text
 
 
+def test_a_journal_with_nothing_in_it_begins_again_with_other_options(tmp_path):
+    with Journal(tmp_path) as journal:
+        journal.begin({"author": "mistyped"}, "", Verdict())
+    with Journal(tmp_path) as journal:
+        assert journal.resume({"author": "right"}) is None
+    assert (tmp_path / "journal.jsonl").read_bytes() == b""
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with Journal(tmp_path), pytest.raises(TuneError, match="another run is using"):
         Journal(tmp_path)

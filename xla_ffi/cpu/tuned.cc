@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "proxy/error.h"
 #include "xla_ffi/cpu/processor.h"
@@ -11,25 +12,27 @@
 namespace uccl_ep::cpu {
 namespace {
 
+double ratio(int32_t a, int32_t b) { return static_cast<double>(std::max(a, b)) / std::min(a, b); }
+
 template <typename Function>
 Function* choose(std::span<const TunedKernel> tuned, Tunable kernel, RowType type,
                  const Shape& shape, Function* chosen) {
-  double nearest = 2;
+  double nearest = INFINITY;
   for (const TunedKernel& one : tuned) {
-    const bool any_element = kernel == Tunable::kExpand;
-    if (one.kernel != kernel || one.top_k != shape.top_k || one.type.bytes != type.bytes ||
-        !(any_element || one.type.element == type.element)) {
-      continue;
-    }
-    const auto [fewer, more] = std::minmax(one.tokens, shape.tokens);
-    if (more > nearest * fewer) continue;
-    nearest = static_cast<double>(more) / fewer;
+    if (one.kernel != kernel || !one.serves(type, shape.top_k, shape.tokens)) continue;
+    if (ratio(one.tokens, shape.tokens) > nearest) continue;
+    nearest = ratio(one.tokens, shape.tokens);
     chosen = reinterpret_cast<Function*>(one.function);
   }
   return chosen;
 }
 
 }  // namespace
+
+bool TunedKernel::serves(RowType rows, int32_t k, int32_t count) const {
+  return rows.bytes == type.bytes && (kernel == Tunable::kExpand || rows.element == type.element) &&
+         k == top_k && count > 0 && ratio(count, tokens) <= 2;
+}
 
 void* load_tuned(const std::string& path, Tunable kernel) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

@@ -15,6 +15,8 @@ struct TunedKernel {
   RowType type;
   int32_t top_k, tokens;
   void* function;
+
+  bool serves(RowType rows, int32_t k, int32_t count) const;
 };
 
 // The library stays loaded. Throws if it cannot be, or lacks the kernel.

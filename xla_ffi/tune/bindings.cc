@@ -35,10 +35,16 @@ void bind_tuning(nb::module_& module) {
       .value("float32", Element::kF32)
       .value("float64", Element::kF64);
   nb::class_<cpu::TunedKernel>(module, "TunedKernel")
-      .def("__init__", [](cpu::TunedKernel* tuned, const std::string& path, Tunable kernel,
-                          Element element, size_t hidden, int32_t top_k, int32_t tokens) {
-        const RowType type{hidden * element_bytes(element), element};
-        new (tuned) cpu::TunedKernel{kernel, type, top_k, tokens, cpu::load_tuned(path, kernel)};
+      .def("__init__",
+           [](cpu::TunedKernel* tuned, const std::string& path, Tunable kernel, Element element,
+              size_t hidden, int32_t top_k, int32_t tokens) {
+             const RowType type{hidden * element_bytes(element), element};
+             new (tuned)
+                 cpu::TunedKernel{kernel, type, top_k, tokens, cpu::load_tuned(path, kernel)};
+           })
+      .def("serves", [](const cpu::TunedKernel& tuned, Element element, size_t hidden,
+                        int32_t top_k, int32_t tokens) {
+        return tuned.serves({hidden * element_bytes(element), element}, top_k, tokens);
       });
   module.def("run_reference", &run_reference);
   module.attr("TUNED_ABI") = kTunedAbi;
