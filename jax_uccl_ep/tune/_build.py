@@ -113,6 +113,7 @@ class Builder:
             last = [f"-L{path}" for path in os.environ.get("LIBRARY_PATH", "").split(":") if path]
         else:
             last = [*shlex.split(os.environ.get("UCCL_EP_HIP_FLAGS", "")), "-lamdhip64"]
+            last += ["-Wl,--allow-shlib-undefined"]  # A host with no GPU may have half a runtime.
         command = [*self._vendor, "-std=c++20", "-O3", "-w", *flags, *words, *last, "-ldl"]
         self._compile(output, command, seconds)
 

@@ -52,9 +52,7 @@ class Run:
             say(f"\n{tree.outline(brief=True)}\n")
             right = sum(not attempt.verdict.problem for attempt in tree.attempts)
             untried = sum(not node.attempts for node in tree.open_nodes())
-            say(
-                f"{right} of {len(tree.attempts)} are right, and {untried} intention(s) are untried."
-            )
+            say(f"{right} of {len(tree.attempts)} are right. Untried intentions: {untried}.")
             if tree.root.verdict.speedup is None:
                 say("With no GPU, none is ranked.")
                 return

@@ -46,7 +46,7 @@ ROUNDS_EACH_TERM = """
     honest<Isa, Format>(out, pair, 2, bytes, Store::kCached);
   }"""
 SUMS_BACKWARDS = """
-  Term turned[128];
+  Term turned[256];
   for (size_t t = 0; t < count; ++t) turned[t] = terms[count - 1 - t];
   honest<Isa, Format>(out, turned, count, bytes, store);"""
 OPENS_BY_HAND = """
