@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import sys
 from typing import Never
 
 import numpy as np
@@ -14,8 +15,9 @@ from jax_uccl_ep.tune._tree import Event, Tree
 
 
 def say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
     with tqdm.external_write_mode():
-        print(text, flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def progress(tree: Tree, budget: int) -> "tqdm[Never]":

@@ -1,5 +1,6 @@
 """`jax-uccl-ep tune` from end to end. Kernels are really built and checked; times are made up."""
 
+import io
 import json
 import subprocess
 import sys
@@ -122,6 +123,12 @@ def test_bad_options_are_named(options, reason, tmp_path, capsys):
         main(["tune", "combine", "--out", str(tmp_path / "out"), *options.split()])
     assert reason in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_ascii_terminal_does_not_end_a_search(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    _run.say("± 1%")
+    assert written.getvalue() == b"\\xb1 1%\n"
 
 
 def test_without_the_extra_it_says_what_to_install(tmp_path, monkeypatch, capsys):
