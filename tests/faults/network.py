@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import time
 
 ADDRESSES = ("192.0.2.1", "198.51.100.1")
 
@@ -53,7 +54,12 @@ class Network:
         for port in ports:
             _run(f"{tc} qdisc add dev {port} root tbf rate {megabits}mbit burst 1600 limit 3200")
         yield
-        self.dropped += sum(queue["drops"] for queue in json.loads(_run(f"{tc} -s -j qdisc")))
+        # On a busy machine the ranks may have sent nothing yet.
+        drops, deadline = 0, time.monotonic() + 10
+        while not drops and time.monotonic() < deadline:
+            time.sleep(0.05)
+            drops = sum(queue["drops"] for queue in json.loads(_run(f"{tc} -s -j qdisc")))
+        self.dropped += drops
         for port in ports:
             _run(f"{tc} qdisc delete dev {port} root")
 
