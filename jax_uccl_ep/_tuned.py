@@ -132,6 +132,7 @@ def _checksum(fields: dict[str, Any]) -> str:
     return digest(json.dumps(fields, sort_keys=True).encode())
 
 
+@functools.cache
 def abi_for(target: str) -> str:
     """A GPU's library is made of its winners and of all the rest of this release's kernels."""
     if target == "cpu":
