@@ -175,7 +175,8 @@ def test_with_no_gpu_a_kernel_is_compiled_and_checked_but_not_ranked(kernel, tar
         assert str(verdict) == "right, not timed"
         monkeypatch.setattr(judge.builder, "_for_vendor", lambda *_: None)
         problem = judge.evaluate(replaced(task, *GPU_MISTAKES[kernel]), QUICK).problem
-        assert re.search(f"{WRONG_BITS}|unwritten|out of bounds|warp", problem), problem
+        reason = "warp" if kernel == "combine" else f"{WRONG_BITS}|unwritten|out of bounds"
+        assert re.search(reason, problem), problem
 
 
 def shell(box, script, folder, memory=None, seconds=30):

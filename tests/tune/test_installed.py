@@ -160,6 +160,7 @@ def on_the_gpu():
     found = _tuned.find("cuda", "Model GPU")
     if found.gpu_library is None:
         return found.warnings[0]
+    assert found.warnings == []
     assert found.gpu_library.read_text().split() == [entry.kernel for entry in found.entries]
     return found.gpu_library.read_text()
 
