@@ -1,131 +1,100 @@
 """The author that needs no model: it turns the catalogue's knobs, and learns what each is worth.
 
-It takes the logarithm of a speed-up to be the sum of one effect for each knob's value. An open
-node's priority comes from its parent's measurement plus a hopeful guess at its best change.
+A node turns one knob of its parent's program. Its priority is the hope of its best untried value.
 """
 
+import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from jax_uccl_ep.tune._beliefs import Beliefs, Point
 from jax_uccl_ep.tune._transformations import Transformation
 from jax_uccl_ep.tune._tree import Attempt, Node, Tree
 
-Point = tuple[str | None, ...]  # A value for each knob.
+_MOST_URGENT = 3  # So many of the most hopeful intentions are open after each plan.
+_HOPELESS = 0.1  # How far a hope may lie below the best score, before it is given up.
 
-_SCATTER = 0.02  # What the sum of effects leaves unexplained, noise included.
-_DOUBT = 0.03  # Of every worth, so that a new value comes before one that has brought nothing.
-_HOPELESS = 0.1  # How far a node's hope may lie below the best, before it is pruned.
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """Of one knob of a node's best program, to a point that has not been tried."""
+
+    parent: int
+    start: Attempt
+    knob: int
+    point: Point
 
 
 class Catalogue:
     def __init__(self, transformations: Sequence[Transformation], seed: int) -> None:
-        self._transformations, self._seed = transformations, seed
-        self._by_intention = {t.intention: k for k, t in enumerate(transformations)}
-        self._by_knob = {t.knob: k for k, t in enumerate(transformations)}
+        self._transformations = transformations
+        self._beliefs = Beliefs(transformations, seed)
         self._points: dict[str, Point] = {}
 
     def plan(self, tree: Tree) -> list[dict[str, Any]]:
-        beliefs, tried = self._beliefs(tree), self._tried(tree)
-        floor = max(map(_score, [tree.root, *tree.attempts])) - _HOPELESS
-
-        def priority(start: Attempt, knob: int | None) -> float | None:
-            point = self._point(start.program)
-            changes = [p for p in self._turns(point, knob) if p not in tried]
-            hope = _score(start) + max((beliefs.hope(point, p) for p in changes), default=-math.inf)
-            return round(0.5 + math.tanh(2 * hope) / 2, 4) if hope >= floor else None
-
+        priorities: dict[tuple[int | None, str], float] = {}
+        for turn, hope in self._prospects(tree):
+            priorities.setdefault(self._place(turn), round(0.5 + math.tanh(2 * hope) / 2, 4))
+        urgent = list(priorities)[:_MOST_URGENT]
         edits: list[dict[str, Any]] = []
         for node in tree.open_nodes():
-            revised = priority(tree.start_of(node), self._by_intention.get(node.intention))
-            if revised is None:
+            place = node.parent, node.intention
+            urgent = [other for other in urgent if other != place]
+            if place not in priorities:
                 edits.append({"op": "prune", "node": node.number})
-            elif revised != node.priority:
-                edits.append({"op": "update", "node": node.number, "priority": revised})
-        if (closed := tree.unplanned) and closed.best:
-            for knob, transformation in enumerate(self._transformations):
-                if (new := priority(closed.best, knob)) is not None:
-                    child = {"parent": closed.number, "intention": transformation.intention}
-                    edits.append({"op": "insert", **child, "priority": new})
+            elif priorities[place] != node.priority:
+                edits.append({"op": "update", "node": node.number, "priority": priorities[place]})
+        for parent, intention in urgent:
+            child = {"parent": parent, "intention": intention}
+            edits.append({"op": "insert", **child, "priority": priorities[parent, intention]})
         return edits
 
     def write(self, tree: Tree, node: Node) -> str | None:
-        """First each value of the node's own knob, and then its companions around the best."""
-        knob = self._by_intention.get(node.intention)
-        stages = [(tree.start_of(node), [knob])]
-        if node.best and knob is not None:
-            companions = self._transformations[knob].companions
-            stages.append((node.best, [self._by_knob[name] for name in companions]))
-        beliefs, tried = self._beliefs(tree), self._tried(tree)
-        for start, knobs in stages:
-            point = self._point(start.program)
-            changes = [p for k in knobs for p in self._turns(point, k) if p not in tried]
-            if changes:
-                return self._program(
-                    start.program, max(changes, key=lambda p: beliefs.hope(point, p))
-                )
-        return None
+        """There are no bugs to repair, so a node goes on only while no other is more hopeful."""
+        turns = [turn for turn, _ in self._prospects(tree)]
+        own = next((t for t in turns if self._place(t) == (node.parent, node.intention)), None)
+        if own is None or (node.attempts and own.point != turns[0].point):
+            return None
+        return self._transformations[own.knob].applied(own.start.program, str(own.point[own.knob]))
 
-    def _point(self, program: str) -> Point:
-        if program not in self._points:
+    def _place(self, turn: Turn) -> tuple[int, str]:
+        """In the tree."""
+        return turn.parent, self._transformations[turn.knob].intention
+
+    def _prospects(self, tree: Tree) -> list[tuple[Turn, float]]:
+        """The most hopeful come first, and of those to one point, that from the fastest start."""
+        turns = self._turns(tree)
+        floor = max(map(score, [tree.root, *tree.attempts])) - _HOPELESS
+        hopes = zip(turns, self._hopes(tree, turns), strict=True)
+        prospects = [(turn, hope) for turn, hope in hopes if hope >= floor]
+        return sorted(prospects, key=lambda pair: (-pair[1], -score(pair[0].start)))
+
+    def _hopes(self, tree: Tree, turns: Sequence[Turn]) -> list[float]:
+        scores = {self._point(a): score(a) for a in [tree.root, *tree.ranking()]}
+        points = list(dict.fromkeys(turn.point for turn in turns))
+        hopes = dict(zip(points, self._beliefs.hopes(scores, points).tolist(), strict=True))
+        return [hopes[turn.point] for turn in turns]
+
+    def _turns(self, tree: Tree) -> list[Turn]:
+        tried = {self._point(attempt) for attempt in [tree.root, *tree.attempts]}
+        starts = [
+            (node.number, node.best, self._point(node.best)) for node in tree.nodes if node.best
+        ]
+        return [
+            Turn(parent, start, knob, point)
+            for parent, start, old in starts
+            for knob, transformation in enumerate(self._transformations)
+            if old[knob] is not None  # A journal from another release may lack the knob.
+            for value in transformation.values
+            if (point := (*old[:knob], value, *old[knob + 1 :])) not in tried
+        ]
+
+    def _point(self, attempt: Attempt) -> Point:
+        if (program := attempt.program) not in self._points:
             self._points[program] = tuple(t.value_in(program) for t in self._transformations)
         return self._points[program]
 
-    def _program(self, program: str, point: Point) -> str:
-        for transformation, value in zip(self._transformations, point, strict=True):
-            program = program if value is None else transformation.applied(program, value)
-        return program
 
-    def _turns(self, point: Point, knob: int | None) -> Iterator[Point]:
-        """A journal from another release may have knobs and intentions that this one has not."""
-        if knob is not None and point[knob] is not None:
-            for value in self._transformations[knob].values:
-                yield (*point[:knob], value, *point[knob + 1 :])
-
-    def _tried(self, tree: Tree) -> set[Point]:
-        return {self._point(attempt.program) for attempt in [tree.root, *tree.attempts]}
-
-    def _evidence(self, tree: Tree) -> list[Attempt]:
-        return tree.ranking()
-
-    def _beliefs(self, tree: Tree) -> "_Beliefs":
-        scores = {self._point(a.program): _score(a) for a in self._evidence(tree)}
-        return _Beliefs(self._transformations, self._point(tree.root.program), scores, self._seed)
-
-
-def _score(attempt: Attempt) -> float:
+def score(attempt: Attempt) -> float:
     return math.log(attempt.verdict.speedup or 1)
-
-
-class _Beliefs:
-    """Bayesian linear regression, for the effect of each value that the root does not have."""
-
-    def __init__(
-        self,
-        transformations: Sequence[Transformation],
-        root: Point,
-        scores: dict[Point, float],
-        seed: int,
-    ) -> None:
-        self._columns: dict[tuple[int, str | None], int] = {}
-        spreads: list[float] = []
-        for knob, transformation in enumerate(transformations):
-            for place, value in enumerate(v for v in transformation.values if v != root[knob]):
-                self._columns[knob, value] = len(spreads)
-                spreads.append(math.hypot(transformation.worth * 0.9**place, _DOUBT))
-        spread = np.array(spreads) * np.random.default_rng(seed).lognormal(0, 0.25, len(spreads))
-        x = np.array([self._features(point) for point in scores]).reshape(-1, len(spreads))
-        self._covariance = np.linalg.inv(np.diag(spread**-2) + x.T @ x / _SCATTER**2)
-        self._mean = self._covariance @ x.T @ np.array(list(scores.values())) / _SCATTER**2
-
-    def _features(self, point: Point) -> np.ndarray:
-        features = np.zeros(len(self._columns))
-        features[[self._columns[key] for key in enumerate(point) if key in self._columns]] = 1
-        return features
-
-    def hope(self, start: Point, end: Point) -> float:
-        """The gain that is one standard deviation above the expected."""
-        change = self._features(end) - self._features(start)
-        return float(change @ self._mean + math.sqrt(change @ self._covariance @ change))

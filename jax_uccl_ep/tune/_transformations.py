@@ -14,7 +14,6 @@ class Transformation:
     intention: str
     values: tuple[str, ...]  # The likeliest to gain come first.
     worth: float  # The share of the time that it is thought to move, before any is measured.
-    companions: tuple[str, ...] = ()  # The knobs that may need to follow it.
 
     def value_in(self, program: str) -> str | None:
         if self.knob == _FLAGS:
@@ -32,8 +31,8 @@ class Transformation:
         return rf" {self.knob} = (\w+);"
 
 
-def _knob(knob: str, intention: str, values: str, worth: float, *companions: str) -> Transformation:
-    return Transformation(knob, intention, tuple(values.split()), worth, companions)
+def _knob(knob: str, intention: str, values: str, worth: float) -> Transformation:
+    return Transformation(knob, intention, tuple(values.split()), worth)
 
 
 def _flags(worth: float) -> Transformation:
@@ -48,31 +47,26 @@ _CPU = {
             "Match the distance of the rows' prefetch to the memory's latency",
             "512 256 2048 0 128 4096 1024",
             0.06,
-            "kRowsLocality",
-            "kRowsAtFirst",
         ),
         _knob(
             "kAccumulators",
             "Trade registers against the passes over the terms",
             "12 4 16 2 8",
             0.04,
-            "kTermsUnrolled",
-            "kRowsAhead",
         ),
-        _knob("kRowsAtFirst", "Fetch the head of every row at once", "512 0", 0.03, "kRowsAhead"),
+        _knob("kRowsAtFirst", "Fetch the head of every row at once", "512 0", 0.03),
         _flags(0.03),
-        _knob("kRowsLocality", "Prefetch into another cache", "2 0 3", 0.02, "kRowsAhead"),
+        _knob("kRowsLocality", "Prefetch into another cache", "2 0 3", 0.02),
         _knob("kSumAhead", "Prefetch the sum's lines for writing", "512 0", 0.02),
-        _knob("kTermsUnrolled", "Unroll the loop over the terms", "2 1", 0.01, "kAccumulators"),
+        _knob("kTermsUnrolled", "Unroll the loop over the terms", "2 1", 0.01),
     ),
     "expand": (
-        _knob("kMayStream", "Write through the cache, or past it", "false true", 0.1, "kStretch"),
+        _knob("kMayStream", "Write through the cache, or past it", "false true", 0.1),
         _knob(
             "kStretch",
             "Copy in stretches that stay in the first cache",
             "4096 1024 8192 512 0",
             0.04,
-            "kTokenAhead",
         ),
         _knob("kTokenAhead", "Prefetch the token", "1024 512 2048 256 0", 0.03),
         _knob("kLinesUnrolled", "Unroll the loop over the lines", "4 2 1", 0.01),
@@ -80,15 +74,15 @@ _CPU = {
     ),
     "quantize": (
         _knob("kInputAhead", "Prefetch the row nearer, or further", "4096 0 1024 8192 2048", 0.04),
-        _knob("kMostBlocks", "Find fewer scales at once", "8 4 16", 0.03, "kInputAhead"),
+        _knob("kMostBlocks", "Find fewer scales at once", "8 4 16", 0.03),
         _flags(0.03),
-        _knob("kVectorsUnrolled", "Unroll a block less, or more", "8 2 1 16 4", 0.02, _FLAGS),
+        _knob("kVectorsUnrolled", "Unroll a block less, or more", "8 2 1 16 4", 0.02),
     ),
 }
 _GPU = {
     "combine": (
-        _knob("kSummedPieces", "Trade registers for loads in flight", "2 8 1 4", 0.06, "kInPairs"),
-        _knob("kInPairs", "Load one row at a time, or two", "false true", 0.03, "kSummedPieces"),
+        _knob("kSummedPieces", "Trade registers for loads in flight", "2 8 1 4", 0.06),
+        _knob("kInPairs", "Load one row at a time, or two", "false true", 0.03),
     ),
     "expand": (_knob("kCopiedPieces", "Trade registers for loads in flight", "4 16 2 8", 0.05),),
     "quantize": (_knob("kOctets", "Trade registers for loads in flight", "2 8 1 4", 0.05),),

@@ -130,6 +130,33 @@ def test_the_catalogue_learns_what_its_priorities_had_wrong(tmp_path):
     assert len({attempt.program for attempt in tree.attempts}) == 60
 
 
+def by_catalogue(evaluate, budget, root=ONE, knobs=KNOBS, seed=1):
+    tree = Tree(TASK.shipped(), root)
+    Search(tree, Catalogue(knobs, seed), evaluate).run(budget)
+    return tree
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_catalogue_finds_a_value_that_loses_alone_and_gains_after_another(seed):
+    def evaluate(program):
+        values = {knob.knob: knob.value_in(program) for knob in KNOBS}
+        speedups = [1.1, 1.3] if values["kAccumulators"] == "4" else [1.0, 0.95]
+        return Verdict("", speedups[values["kTermsUnrolled"] == "2"], noise=0.01)
+
+    assert by_catalogue(evaluate, 50, seed=seed).ranking()[0].verdict.speedup == 1.3
+
+
+def test_with_no_timings_the_catalogue_tries_each_point_once_and_ends():
+    tree = by_catalogue(lambda program: Verdict(), 100, Verdict(), KNOBS[1:3])
+    assert len({attempt.program for attempt in tree.attempts}) == len(tree.attempts) == 5 * 2 - 1
+    assert not tree.open_nodes()
+
+
+def test_the_catalogue_builds_on_no_program_that_was_rejected():
+    tree = by_catalogue(lambda program: Verdict("a bug"), 100)
+    assert len(tree.attempts) == sum(len(knob.values) - 1 for knob in KNOBS)
+
+
 def test_a_journal_that_is_cut_anywhere_resumes_to_the_same_search(tmp_path):
     run_in(tmp_path, 12)
     whole = (path := tmp_path / "journal.jsonl").read_bytes()

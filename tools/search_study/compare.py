@@ -1,4 +1,4 @@
-"""Replays each way of searching on the table that measure.py made. It needs `optuna`.
+"""Replays each way of searching on a table that measure.py made. It needs `optuna`.
 
 Every method is given the shipped kernel for nothing, and pays for no point twice.
 """
@@ -9,32 +9,37 @@ import functools
 import itertools
 import json
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import optuna
 
-from jax_uccl_ep.tune._catalogue import Catalogue
+from jax_uccl_ep.tune._catalogue import Catalogue, Turn, score
 from jax_uccl_ep.tune._search import Search
 from jax_uccl_ep.tune._task import Task
 from jax_uccl_ep.tune._transformations import transformations
-from jax_uccl_ep.tune._tree import Attempt, Tree, Verdict
+from jax_uccl_ep.tune._tree import Tree, Verdict
 
 Point = tuple[str, ...]
 
-TABLE = json.loads(Path(__file__).with_name("timings.json").read_text())
-KNOBS: dict[str, list[str]] = TABLE["knobs"]
-ROOT: Point = tuple(TABLE["root"])
-VERDICTS = {
-    point: Verdict(speedup=speedup, noise=noise)
-    for point, speedup, noise in zip(
-        itertools.product(*KNOBS.values()), TABLE["speedups"], TABLE["noises"], strict=True
-    )
-} | {ROOT: Verdict(speedup=1.0)}
-
 POPULATION, TOURNAMENT = 12, 3
 MOST_PROPOSALS = 20  # For each evaluation, so that a method that only repeats itself ends.
+
+
+class Space:
+    def __init__(self, path: Path) -> None:
+        table = json.loads(path.read_text())
+        self.task = Task(**table["task"])
+        self.knobs: dict[str, list[str]] = table["knobs"]
+        self.root: Point = tuple(table["root"])
+        points = itertools.product(*self.knobs.values())
+        self.verdicts = {
+            point: Verdict(speedup=speedup, noise=noise)
+            for point, speedup, noise in zip(
+                points, table["speedups"], table["noises"], strict=True
+            )
+        } | {self.root: Verdict(speedup=1.0)}
 
 
 class SpentError(Exception):
@@ -42,14 +47,14 @@ class SpentError(Exception):
 
 
 class Meter:
-    def __init__(self, budget: int) -> None:
-        self.budget, self.seen, self._proposals = budget, {ROOT: 1.0}, 0
+    def __init__(self, space: Space, budget: int) -> None:
+        self.space, self.budget, self.seen, self._proposals = space, budget, {space.root: 1.0}, 0
 
     def __call__(self, point: Point) -> float:
         self._proposals += 1
         if len(self.seen) > self.budget or self._proposals > MOST_PROPOSALS * self.budget:
             raise SpentError
-        return self.seen.setdefault(point, VERDICTS[point].speedup or 0)
+        return self.seen.setdefault(point, self.space.verdicts[point].speedup or 0)
 
     def curve(self) -> np.ndarray:
         """The best after 0, 1, ... evaluations."""
@@ -58,57 +63,61 @@ class Meter:
 
 
 class Frozen(Catalogue):
-    """Learns nothing of what a knob is worth. A node still inherits its parent's measurement."""
+    """Keeps every worth as it was written. A node still inherits its parent's measurement."""
 
-    def _evidence(self, tree: Tree) -> list[Attempt]:
-        return []
+    def _hopes(self, tree: Tree, turns: Sequence[Turn]) -> list[float]:
+        worths = self._beliefs.worths
+        return [score(turn.start) + worths[turn.knob, turn.point[turn.knob]] for turn in turns]
 
 
 def k_search(
     meter: Meter, seed: int, patience: int = 7, author: type[Catalogue] = Catalogue
 ) -> None:
-    knobs = transformations(Task(**TABLE["task"]))
-    assert {knob.knob: list(knob.values) for knob in knobs} == KNOBS, "measure the space again"
+    space = meter.space
+    knobs = transformations(space.task)
+    assert {knob.knob: list(knob.values) for knob in knobs} == space.knobs, "measure it again"
 
     def evaluate(program: str) -> Verdict:
         point = tuple(knob.value_in(program) or "" for knob in knobs)
         meter(point)
-        return VERDICTS[point]
+        return space.verdicts[point]
 
-    root = "".join(f" {knob} = 0;" for knob in KNOBS)
-    for knob, value in zip(knobs, ROOT, strict=True):
+    root = "".join(f" {knob} = 0;" for knob in space.knobs)
+    for knob, value in zip(knobs, space.root, strict=True):
         root = knob.applied(root, value)
-    tree = Tree(root, VERDICTS[ROOT])
+    tree = Tree(root, space.verdicts[space.root])
     Search(tree, author(knobs, seed), evaluate, patience=patience).run(meter.budget)
 
 
 def at_random(meter: Meter, seed: int) -> None:
-    for point in random.Random(seed).sample(list(VERDICTS), len(VERDICTS)):
+    points = list(meter.space.verdicts)
+    for point in random.Random(seed).sample(points, len(points)):
         meter(point)
 
 
 def evolution(meter: Meter, seed: int) -> None:
     """Steady state, with tournaments, uniform crossover and one mutation on average."""
-    draw = random.Random(seed)
-    for point in draw.sample(list(VERDICTS), POPULATION - 1):
+    draw, knobs = random.Random(seed), meter.space.knobs
+    for point in draw.sample(list(meter.space.verdicts), POPULATION - 1):
         meter(point)
     while True:
         population = sorted(meter.seen, key=meter.seen.__getitem__)[-POPULATION:]
         parents = [population[max(draw.sample(range(len(population)), TOURNAMENT))] for _ in "ab"]
         meter(
             tuple(
-                draw.choice(values if draw.random() < 1 / len(KNOBS) else genes)
-                for values, *genes in zip(KNOBS.values(), *parents, strict=True)
+                draw.choice(values if draw.random() < 1 / len(knobs) else genes)
+                for values, *genes in zip(knobs.values(), *parents, strict=True)
             )
         )
 
 
 def tpe(meter: Meter, seed: int) -> None:
+    knobs = meter.space.knobs
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed))
-    study.enqueue_trial(dict(zip(KNOBS, ROOT, strict=True)))
+    study.enqueue_trial(dict(zip(knobs, meter.space.root, strict=True)))
     while True:
         trial = study.ask()
-        point = tuple(str(trial.suggest_categorical(*knob)) for knob in KNOBS.items())
+        point = tuple(str(trial.suggest_categorical(*knob)) for knob in knobs.items())
         study.tell(trial, meter(point))
 
 
@@ -122,8 +131,7 @@ METHODS: dict[str, Callable[[Meter, int], None]] = {
 }
 
 
-def curve(method: Callable[[Meter, int], None], budget: int, seed: int) -> np.ndarray:
-    meter = Meter(budget)
+def curve(method: Callable[[Meter, int], None], meter: Meter, seed: int) -> np.ndarray:
     with contextlib.suppress(SpentError):
         method(meter, seed)
     return meter.curve()
@@ -131,18 +139,20 @@ def curve(method: Callable[[Meter, int], None], budget: int, seed: int) -> np.nd
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", type=Path)
     parser.add_argument("--budget", type=int, default=120)
     parser.add_argument("--seeds", type=int, default=30)
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    budget, seeds = arguments.budget, range(1, arguments.seeds + 1)
+    space, budget, seeds = Space(arguments.table), arguments.budget, range(1, arguments.seeds + 1)
     curves = {
-        name: np.array([curve(method, budget, seed) for seed in seeds])
+        name: np.array([curve(method, Meter(space, budget), seed) for seed in seeds])
         for name, method in METHODS.items()
     }
-    goal, speedups = curves["Evolutionary"][:, -1].mean(), TABLE["speedups"]
+    goal = curves["Evolutionary"][:, -1].mean()
+    speedups = np.array([verdict.speedup for verdict in space.verdicts.values()])
     print(f"{len(speedups)} points: {np.percentile(speedups, [0, 50, 99, 100])} at 0, 50, 99, 100%")
-    print(f"The goal is {goal:.4f}x, which {np.sum(np.array(speedups) >= goal)} points reach.\n")
+    print(f"The goal is {goal:.4f}x, which {np.sum(speedups >= goal)} points reach.\n")
     marks = [budget // 8, budget // 4, budget // 2, budget]
     print(f"| Method | {' | '.join(map(str, marks))} | Mean reaches the goal | Seeds, by half |")
     print("|---" * (len(marks) + 3) + "|")

@@ -1,7 +1,7 @@
 """Times every point of the catalogue's space for combine, once, with the tuner's own evaluator.
 
 python tools/search_study/measure.py build FOLDER    # on all cores; it resumes
-python tools/search_study/measure.py time FOLDER     # on a quiet machine; writes timings.json
+python tools/search_study/measure.py time FOLDER     # on a quiet machine; adds timings.json
 """
 
 import argparse
@@ -61,7 +61,7 @@ def time(evaluator: Evaluator, folder: Path) -> None:
         "speedups": [round(verdict.speedup or 0, 4) for verdict in in_order],
         "noises": [round(verdict.noise, 4) for verdict in in_order],
     }
-    Path(__file__).with_name("timings.json").write_text(json.dumps(table) + "\n")
+    (folder / "timings.json").write_text(json.dumps(table) + "\n")
 
 
 if __name__ == "__main__":
