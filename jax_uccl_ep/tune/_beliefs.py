@@ -5,7 +5,7 @@ of them. How far each knob matters starts at its written worth, and is then fitt
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -33,16 +33,20 @@ class Beliefs:
         self._columns = {key: column for column, key in enumerate(self.worths)}
         self._knobs = np.array([knob for knob, _ in self.worths])
 
-    def hopes(self, scores: Mapping[Point, float], points: Sequence[Point]) -> np.ndarray:
+    def hopes(
+        self, scores: Sequence[tuple[Point, float]], points: Sequence[Point]
+    ) -> dict[Point, float]:
         """The score that each of `points` might reach, in the light of `scores`."""
-        known, measured = self._features(list(scores)), np.array(list(scores.values()))
+        known = self._features([point for point, _ in scores])
+        measured = np.array([score for _, score in scores])
         scales = self._fitted(known, measured)
         known, asked = known * scales[self._knobs], self._features(points) * scales[self._knobs]
         size, scatter = _size(known), _SCATTER * scales[-1]
         between = _covariance(known @ asked.T, size)
         weights = np.linalg.solve(_among(known, scatter), between)
         variance = _covariance(np.sum(asked**2, 1), size) - np.sum(weights * between, 0)
-        return measured @ weights + _OPTIMISM * np.sqrt(variance + scatter**2)
+        hopes = measured @ weights + _OPTIMISM * np.sqrt(variance + scatter**2)
+        return dict(zip(points, hopes.tolist(), strict=True))
 
     def _features(self, points: Sequence[Point]) -> np.ndarray:
         features = np.zeros((len(points), len(self._columns)))

@@ -4,6 +4,7 @@ A node turns one knob of its parent's program. Its priority is the hope of its b
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,6 @@ from jax_uccl_ep.tune._transformations import Transformation
 from jax_uccl_ep.tune._tree import Attempt, Node, Tree
 
 _MOST_URGENT = 3  # So many of the most hopeful intentions are open after each plan.
-_HOPELESS = 0.1  # How far a hope may lie below the best score, before it is given up.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Catalogue:
     def __init__(self, transformations: Sequence[Transformation], seed: int) -> None:
         self._transformations = transformations
         self._beliefs = Beliefs(transformations, seed)
+        self._believe = functools.lru_cache(1)(self._beliefs.hopes)  # A step asks three times.
         self._points: dict[str, Point] = {}
 
     def plan(self, tree: Tree) -> list[dict[str, Any]]:
@@ -65,15 +66,16 @@ class Catalogue:
     def _prospects(self, tree: Tree) -> list[tuple[Turn, float]]:
         """The most hopeful come first, and of those to one point, that from the fastest start."""
         turns = self._turns(tree)
-        floor = max(map(score, [tree.root, *tree.attempts])) - _HOPELESS
-        hopes = zip(turns, self._hopes(tree, turns), strict=True)
-        prospects = [(turn, hope) for turn, hope in hopes if hope >= floor]
+        prospects = zip(turns, self._hopes(tree, turns), strict=True)
         return sorted(prospects, key=lambda pair: (-pair[1], -score(pair[0].start)))
 
     def _hopes(self, tree: Tree, turns: Sequence[Turn]) -> list[float]:
-        scores = {self._point(a): score(a) for a in [tree.root, *tree.ranking()]}
-        points = list(dict.fromkeys(turn.point for turn in turns))
-        hopes = dict(zip(points, self._beliefs.hopes(scores, points).tolist(), strict=True))
+        """What was rejected counts as the slowest, or it would be tried from every start."""
+        attempts = [tree.root, *tree.attempts]
+        worst = min(map(score, attempts))
+        scores = {self._point(a): worst if a.verdict.problem else score(a) for a in attempts}
+        points = tuple(dict.fromkeys(turn.point for turn in turns))
+        hopes = self._believe(tuple(scores.items()), points)
         return [hopes[turn.point] for turn in turns]
 
     def _turns(self, tree: Tree) -> list[Turn]:

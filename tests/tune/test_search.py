@@ -1,6 +1,7 @@
 """The method, its tree and its journal, with scripted authors and made-up measurements."""
 
 import copy
+import itertools
 import json
 import lzma
 import math
@@ -155,6 +156,19 @@ def test_with_no_timings_the_catalogue_tries_each_point_once_and_ends():
 def test_the_catalogue_builds_on_no_program_that_was_rejected():
     tree = by_catalogue(lambda program: Verdict("a bug"), 100)
     assert len(tree.attempts) == sum(len(knob.values) - 1 for knob in KNOBS)
+
+
+@pytest.mark.parametrize("bad", ["-march=native", "kAccumulators = 16;"])
+def test_the_catalogue_gives_up_a_value_that_is_always_rejected(bad):
+    tree = by_catalogue(
+        lambda program: Verdict("a bug") if bad in program else made_up(program), 40
+    )
+    assert 1 <= sum(bool(attempt.verdict.problem) for attempt in tree.attempts) <= 6
+
+
+def test_one_lucky_timing_does_not_end_the_catalogue_s_search():
+    speedups = itertools.chain([1.0, 1.0, 1.5], itertools.repeat(1.0))
+    assert len(by_catalogue(lambda program: Verdict("", next(speedups)), 40).attempts) == 40
 
 
 def test_a_journal_that_is_cut_anywhere_resumes_to_the_same_search(tmp_path):
