@@ -7,12 +7,9 @@
 namespace uccl_ep::rdma {
 namespace {
 
-constexpr uint32_t kSends = 128, kReceives = 256;
+constexpr uint32_t kRcSends = 128, kRcReceives = 256;
 constexpr uint8_t kRetries = 7;
-
-// A peer that is out of receives is only slow, so it is asked again every 0.08 ms without end. The
-// wait that this holds up has the deadline.
-constexpr uint8_t kRnrTimer = 6, kRnrForever = 7;
+constexpr uint8_t kRnrTimer = 6;  // A peer that is out of receives is asked every 0.08 ms.
 
 const char* link_layer_of(const Address& address) {
   return address.link_layer == IBV_LINK_LAYER_ETHERNET ? "Ethernet" : "InfiniBand";
@@ -22,7 +19,7 @@ class Rc final : public Service {
  public:
   Depths depths(const Nic& nic) const override {
     const auto most = static_cast<uint32_t>(nic.limits().max_qp_wr);
-    return {std::min(kSends, most), std::min(kReceives, most)};
+    return {std::min(kRcSends, most), std::min(kRcReceives, most)};
   }
 
   QueuePair create(const Nic& nic, ibv_cq* completions, Depths depths) const override {

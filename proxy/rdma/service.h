@@ -6,6 +6,10 @@
 
 namespace uccl_ep::rdma {
 
+// A peer that is out of receives is only slow, so it is asked again without end. The wait that
+// this holds up has the deadline.
+constexpr uint8_t kRnrForever = 7;
+
 class Service {
  public:
   virtual ~Service() = default;

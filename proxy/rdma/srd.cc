@@ -12,8 +12,7 @@ namespace uccl_ep {
 namespace rdma {
 namespace {
 
-constexpr uint32_t kSends = 1024, kReceives = 4096;
-constexpr uint8_t kRnrForever = 7;
+constexpr uint32_t kSrdSends = 1024, kSrdReceives = 4096;
 constexpr uint32_t kNeeded = EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE | EFADV_DEVICE_ATTR_CAPS_RDMA_READ |
                              EFADV_DEVICE_ATTR_CAPS_RNR_RETRY;
 
@@ -55,7 +54,7 @@ class Srd final : public Service {
     if (const int code = query_device_(nic.context(), &device, sizeof(device))) {
       nic.fail(code, "read its limits");
     }
-    return {std::min(kSends, device.max_sq_wr), std::min(kReceives, device.max_rq_wr)};
+    return {std::min(kSrdSends, device.max_sq_wr), std::min(kSrdReceives, device.max_rq_wr)};
   }
 
   QueuePair create(const Nic& nic, ibv_cq* completions, Depths depths) const override {
