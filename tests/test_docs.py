@@ -20,6 +20,7 @@ SNIPPETS = {
 
 @pytest.mark.parametrize("name", SNIPPETS)
 def test_snippet(name):
+    """Each must wait for its programs, or a slow machine warns of them at the exit."""
     (promised,) = re.findall(r"print\(.*\)  # (.*)", SNIPPETS[name])
     assert python("-c", SNIPPETS[name]).splitlines()[-1] == promised
 
