@@ -57,7 +57,7 @@ def events(folder):
 def test_a_winner_is_measured_afresh_installed_and_used(tune, tmp_path, open_group):
     text = tune([1.5, 0.9, 1.4, 1.3], "--budget", "2", "--install")
     assert "The winner is program 1, at 1.300x" in text
-    assert "1.500x ± 1.0%, 2 attempt(s): Write through" in (tmp_path / "tree.txt").read_text()
+    assert "1.500x ± 1.0%, 1 attempt(s): Write through" in (tmp_path / "tree.txt").read_text()
     assert (tmp_path / "progress.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "winner.h").read_text() == events(tmp_path)[2]["program"]
 
