@@ -1,6 +1,7 @@
 // Chooses the row kernels at run time, and prepares large outputs.
 #include "xla_ffi/cpu/processor.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -17,17 +18,24 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kLargeBytes = 128 << 10;  // At first, glibc maps each block of this size afresh.
+constexpr int kLargestKeptBytes = 32 << 20;
 
-// XLA takes every output from malloc. glibc returns a heap's free memory to the system once there
-// is twice as much as the largest mapped block that has been freed. A call's results are about that
-// large, so by chance they are either reused, or faulted in again by the next call.
-//
-// Freeing a block of just under 32 MiB takes that limit to its highest. The block is never touched.
-// Unlike mallopt(), this leaves alone a limit that the user has set, and any other allocator.
+// XLA takes every output from malloc. glibc gives free memory back to the system in blocks about as
+// large as a call's results, so by chance they are either reused, or faulted in again by the next
+// call. These settings make it keep them, unless the user has tuned malloc.
 void keep_freed_memory() {
-  void* volatile blocks[3];  // The first two may come from a heap that has the room.
-  for (auto& block : blocks) block = std::malloc((32 << 20) - kLargeBytes);
-  for (auto& block : blocks) std::free(block);
+#ifdef __GLIBC__
+  const char* tunables = std::getenv("GLIBC_TUNABLES");
+  if (tunables != nullptr && std::strstr(tunables, "glibc.malloc.") != nullptr) return;
+  for (const char* name : {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_"}) {
+    if (std::getenv(name) != nullptr) return;
+  }
+  // glibc adapts the first two by itself, and these are the highest values that it would reach.
+  mallopt(M_MMAP_THRESHOLD, kLargestKeptBytes);
+  mallopt(M_TRIM_THRESHOLD, 2 * kLargestKeptBytes);
+  // Whatever those are, it unmaps a thread's empty heap if the heap before has this much room.
+  mallopt(M_TOP_PAD, kLargestKeptBytes);
+#endif
 }
 
 const RowKernels& choose_row_kernels() {

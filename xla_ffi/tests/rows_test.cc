@@ -7,6 +7,8 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <thread>
+#include <utility>
 
 #include "xla_ffi/cpu/processor.h"
 #include "xla_ffi/cpu/rows_generic.h"
@@ -309,6 +311,19 @@ TEST(Rows, AfterALargeOutputTheNextIsNotMappedAfresh) {
   void* volatile rows = std::malloc(24 << 20);
   EXPECT_EQ(mallinfo2().hblks, mapped);
   std::free(rows);
+}
+
+// A thread's heaps have 64 MiB each, so these outputs take several.
+TEST(Rows, AfterALargeOutputAThreadKeepsAHeapThatItHasEmptied) {
+  prepare_output(nullptr, 1 << 20);
+  std::thread([] {
+    void* volatile outputs[6];
+    for (auto& output : outputs) output = std::malloc(24 << 20);
+    const size_t held = mallinfo2().arena;
+    for (size_t i : {5, 4}) std::free(std::exchange(outputs[i], nullptr));
+    EXPECT_EQ(mallinfo2().arena, held);
+    for (void* output : outputs) std::free(output);
+  }).join();
 }
 #endif
 
