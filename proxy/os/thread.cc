@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "proxy/os/error.h"
@@ -23,6 +24,17 @@ void run_on_cores(std::span<const int> cores) {
   for (int core : cores) CPU_SET(core, &mask);
   if (cores.empty() && sched_getaffinity(getpid(), sizeof(mask), &mask) != 0) return;
   sched_setaffinity(0, sizeof(mask), &mask);
+}
+
+void move_to_cores(std::span<const int> cores) {
+  if (cores.empty() || std::ranges::find(cores, sched_getcpu()) != cores.end()) return;
+  cpu_set_t allowed, wanted;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  CPU_ZERO(&wanted);
+  for (int core : cores) CPU_SET(core, &wanted);
+  CPU_AND(&wanted, &wanted, &allowed);
+  if (sched_setaffinity(0, sizeof(wanted), &wanted) != 0) return;
+  sched_setaffinity(0, sizeof(allowed), &allowed);
 }
 
 void take_short_turns() {

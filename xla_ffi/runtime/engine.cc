@@ -19,6 +19,10 @@ constexpr auto kQuietPollInterval = 100us;
 // collectives, which that thread would run next.
 constexpr auto kDriveTime = 10ms;
 
+// The scheduler often puts two ranks' submitting threads on one core. A call that has this much
+// work moves to its rank's own cores, which would cost a smaller one more than it gains.
+constexpr uint32_t kStepsBeforeMove = 6;
+
 }  // namespace
 
 void Engine::or_fail(auto work) {
@@ -65,8 +69,12 @@ void Engine::drive(RunLock) {
   or_fail([&] {
     const Deadline limit = after(kDriveTime);
     Idler idler(doorbell_);
+    uint32_t steps = 0;
     do {
-      if (idler.should_sleep(runner_.step())) sleep(limit - Clock::now());
+      const bool progress = runner_.step();
+      if (progress && ++steps == kStepsBeforeMove)
+        move_to_cores(rank_.endpoint.options().proxy.cores);
+      if (idler.should_sleep(progress)) sleep(limit - Clock::now());
     } while (busy() && !inbox_.ended() && Clock::now() < limit);
   });
   std::fesetenv(&environment);
