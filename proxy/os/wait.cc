@@ -15,6 +15,8 @@ namespace {
 constexpr uint32_t kSpinRounds = 4;
 constexpr int kPausesPerRound = 16;
 constexpr auto kYieldTime = std::chrono::microseconds(100);
+constexpr auto kLongYield = std::chrono::microseconds(500);
+constexpr auto kCrowdedTime = std::chrono::seconds(1);
 
 void relax() {
 #if defined(__x86_64__)
@@ -40,6 +42,18 @@ bool Backoff::pause() {
   if (Clock::now() >= sleep_at_) return false;
   std::this_thread::yield();
   return true;
+}
+
+// A thread that yields to one that computes gets its core back only when that one's turn ends,
+// whereas a sleeper gets it as soon as it is woken. So after one long yield it sleeps for a while.
+bool Idler::pause() {
+  thread_local Deadline crowded_until;
+  if (must_poll_) return backoff_.pause();
+  const Deadline before = Clock::now();
+  if (before < crowded_until) return false;
+  const bool paused = backoff_.pause();
+  if (Clock::now() - before > kLongYield) crowded_until = before + kCrowdedTime;
+  return paused;
 }
 
 // The futex is not FUTEX_PRIVATE, because several processes may map it.

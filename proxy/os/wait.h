@@ -55,7 +55,7 @@ class Doorbell {
 class Idler {
  public:
   explicit Idler(Doorbell& doorbell, Duration spin_time = {})
-      : doorbell_(doorbell), backoff_(spin_time) {}
+      : doorbell_(doorbell), backoff_(spin_time), must_poll_(spin_time > Duration{}) {}
 
   // The loop calls this after every poll for work.
   bool should_sleep(bool found_work) {
@@ -64,15 +64,18 @@ class Idler {
       backoff_.reset();
       return false;
     }
-    if (backoff_.pause()) return false;
+    if (pause()) return false;
     armed_ = !armed_;
     if (armed_) doorbell_.arm();
     return !armed_;
   }
 
  private:
+  bool pause();
+
   Doorbell& doorbell_;
   Backoff backoff_;
+  const bool must_poll_;  // Some of the work comes with no ring of the doorbell.
   bool armed_ = false;
 };
 

@@ -8,6 +8,8 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
+#include <set>
 
 #include "proxy/os/error.h"
 
@@ -16,6 +18,7 @@ namespace {
 
 constexpr size_t kQueueDepth = 64;  // One sendmsg() sends up to this many writes to a peer.
 constexpr int kReadyBatch = 64;
+constexpr size_t kManyPackets = 16 << 10;  // This many bytes arrive in several packets.
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
@@ -77,6 +80,8 @@ class Outbox {
 class Inbox {
  public:
   static constexpr size_t kMaxEventsPerRead = 2;
+
+  size_t payload_left() const { return payload_.size(); }
 
   // Reads until the socket is empty or `events` is nearly full. Returns the number of events.
   size_t receive(int socket, uint32_t peer, std::span<std::byte> buffer, std::span<Event> events) {
@@ -166,6 +171,7 @@ class TcpTransport final : public Transport {
       const size_t added =
           connection.inbox.receive(connection.socket.get(), peer, buffer_, events.subspan(count));
       count += added;
+      if (connection.inbox.payload_left() >= kManyPackets) receiving_.insert(peer);
       if (added > 0 && events[count - 1].kind != Event::kLanded) {
         if (connection.silent) events[count - 1].cause = kSilentHost;
         watch(EPOLL_CTL_DEL, peer, 0);
@@ -178,7 +184,13 @@ class TcpTransport final : public Transport {
   void wait(int wake_fd, Duration at_most) override {
     if (Clock::now() >= next_silence_check_) hang_up_on_silent_hosts();
     pollfd files[] = {{epoll_.get(), POLLIN, 0}, {wake_fd, POLLIN, 0}};
+    // A write is of no use until it is whole, so its other packets need not wake this thread.
+    std::erase_if(receiving_, [&](uint32_t peer) {
+      const size_t left = connections_[peer].inbox.payload_left();
+      return left < kManyPackets || !set_low_water_mark(peer, left);
+    });
     ::poll(files, 2, milliseconds_until(after(at_most)));
+    for (uint32_t peer : receiving_) set_low_water_mark(peer, 1);
   }
 
  private:
@@ -200,6 +212,13 @@ class TcpTransport final : public Transport {
     }
   }
 
+  // The socket then counts as readable only once it holds `bytes`, is full, or has ended.
+  bool set_low_water_mark(uint32_t peer, size_t bytes) {
+    const Descriptor& socket = connections_[peer].socket;
+    const int mark = static_cast<int>(std::min<size_t>(bytes, INT_MAX));
+    return socket && setsockopt(socket.get(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof(mark)) == 0;
+  }
+
   void watch(int operation, uint32_t peer, uint32_t events) {
     epoll_event event{events, {.u32 = peer}};
     checked(epoll_ctl(epoll_.get(), operation, connections_[peer].socket.get(), &event),
@@ -211,6 +230,7 @@ class TcpTransport final : public Transport {
   Deadline next_silence_check_;
   std::vector<Connection> connections_;
   std::vector<uint32_t> sending_;  // These peers have writes in their outbox.
+  std::set<uint32_t> receiving_;   // These peers may be in the middle of a long write.
   Descriptor epoll_;
 };
 
