@@ -14,7 +14,9 @@ from jax_uccl_ep._src.moe.moe import moe
 from jax_uccl_ep._src.ops.combine import combine, combine_start
 from jax_uccl_ep._src.ops.dispatch import dispatch, dispatch_start
 from jax_uccl_ep._src.ops.options import CapacityFactor
+from jax_uccl_ep._src.ops.override import override_ragged_all_to_all
 from jax_uccl_ep._src.ops.pending import Pending
+from jax_uccl_ep._src.ops.ragged import ragged_all_to_all
 from jax_uccl_ep._src.ops.routing import Routing
 from jax_uccl_ep._src.ops.scatter import dispatch_like
 from jax_uccl_ep._src.runtime.group import Group
@@ -38,6 +40,8 @@ __all__ = [
     "extend",
     "grouped_matmul",
     "moe",
+    "override_ragged_all_to_all",
+    "ragged_all_to_all",
     "routers",
 ]
 

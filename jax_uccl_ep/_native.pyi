@@ -53,6 +53,7 @@ class BufferLayout:
         dispatch: bool,
         on_device: bool,
     ) -> int: ...
+    def ragged_scratch_bytes(self) -> int: ...
 
 class Target(enum.Enum):
     CPU = 0

@@ -15,7 +15,7 @@ endif()
 add_subdirectory(gpu)
 
 add_library(uccl_ep_runtime STATIC
-  cpu/dispatch.cc cpu/exchange.cc cpu/gather.cc
+  cpu/dispatch.cc cpu/exchange.cc cpu/gather.cc cpu/ragged.cc
   cpu/rings.cc cpu/scatter.cc runtime/engine.cc runtime/group.cc
   runtime/group_records.cc runtime/group_self_test.cc runtime/group_setup.cc
   runtime/launch_barrier.cc runtime/leader.cc runtime/runner.cc runtime/self_test.cc

@@ -76,6 +76,13 @@ def test_handlers_are_found_sites_are_numbered_and_calls_can_be_captured(compile
         assert all("compile_for_cuda.py:" in site for site in program.sites)
 
 
+def test_a_ragged_all_to_all_writes_in_place_and_the_host_never_waits(compile_for_cuda):
+    _, program = compile_for_cuda("ragged", "ragged")
+    assert program.calls == ["ragged_all_to_all"] * 3  # The offsets, the rows and their gradient.
+    assert program.hlo.count("output_to_operand_aliasing={{1}: (2, {})}") == 3
+    assert program.host_waits() == []
+
+
 def test_calls_overlap_compute_but_never_each_other(compile_for_cuda):
     _, microbatches, crowd = compile_for_cuda("overlap", "microbatches", "crowd")
     # Each microbatch's experts hide a call of the other, which is on the stream that NCCL uses.

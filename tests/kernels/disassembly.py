@@ -7,7 +7,7 @@ from support import ROOT, require
 
 from jax_uccl_ep.tune.instrument.disassembly import UnavailableError, kernels_in
 
-KERNELS = ("Scatterer", "Gatherer", "Probe")
+KERNELS = ("Scatterer", "Gatherer", "Ragged", "Probe")
 
 
 class Binary:

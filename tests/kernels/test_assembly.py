@@ -9,7 +9,7 @@ from support import ROOT, require
 from jax_uccl_ep._src.kernels import devices
 from jax_uccl_ep.tune.instrument.row_loops import RowLoops
 
-MOVERS = ("Scatterer", "Gatherer")
+MOVERS = ("Scatterer", "Gatherer", "Ragged")
 
 # How each target spells what is looked for. A release and an acquire are a sequence.
 NVIDIA = {
@@ -85,6 +85,7 @@ def test_rows_move_128_bits_at_a_time_with_several_loads_in_flight(code):
         ("Scatterer", "tunable/combine.h", "rounded.write(", 0, 8 * formats),
         ("Gatherer", "tunable/combine.h", "parts[r].read(", 2 * 8 * formats, 0),
         ("Gatherer", "tunable/combine.h", "rounded.write(", 0, 8 * formats),
+        ("Ragged", "ragged.h", "copy_in_pieces<kWide, 8>(", 8, 8),
         # In a wave of 64 threads, a dot product's order leaves 16-bit types 64 bits for each.
         ("Scatterer", "rows.h", "x.read(", 4 * (formats - 2), 0),
     ]:

@@ -217,6 +217,7 @@ std::vector<uint32_t> Exchange::awaited() const {
     }
   }
   if (forwarder_) forwarder_->add_awaited(peers);
+  add_awaited(peers);
   peers.erase(rank_);
   return {peers.begin(), peers.end()};
 }
@@ -265,6 +266,7 @@ void Exchange::release(uint32_t peer, int32_t token) {
 
 std::unique_ptr<Exchange> make_exchange(const CallContext& context, const Operation& operation) {
   if (operation.routing) return make_dispatch(context, operation);
+  if (std::holds_alternative<RaggedData>(operation.data)) return make_ragged(context, operation);
   const bool gathers = std::holds_alternative<GatherData>(operation.data);
   return gathers ? make_gather(context, operation) : make_scatter(context, operation);
 }

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -55,6 +56,7 @@ class Exchange {
   virtual bool local_work_done() const = 0;
   virtual void on_headers() {}
   virtual Forwarder::Merge merger() { return nullptr; }
+  virtual void add_awaited(std::set<uint32_t>& /*peers*/) const {}
   virtual void finish() = 0;
 
   int32_t* header(uint32_t rank) { return headers_.of(rank); }
@@ -62,6 +64,15 @@ class Exchange {
 
   // Validates a plan, and has the headers check that the peers' plans match it.
   void follow(const Plan& plan);
+
+  // A call with no plan and no records moves bytes on the lanes by itself. agree_on() has the
+  // headers check that the peer expects what is sent, and sends what is expected.
+  Duplex& direct_lane(uint32_t peer, uint32_t lane) {
+    return rings_.lane(peer, buffer_slot_, lane);
+  }
+  void agree_on(uint32_t peer, uint32_t sent, uint32_t expected) {
+    headers_.slots_sent(peer) = sent, headers_.slots_held(peer) = expected;
+  }
 
   // route() counts the records of this rank's tokens, and will_return() counts one that a gather
   // sends back to a peer. Like follow(), they must come before start().
@@ -127,11 +138,12 @@ class Exchange {
   bool starting_ = true, placed_ = false, done_ = false;
 };
 
-// This makes a dispatch, a scatter or a gather, as the operation asks.
+// The first of these calls the one that the operation asks for.
 std::unique_ptr<Exchange> make_exchange(const CallContext& context, const Operation& operation);
 std::unique_ptr<Exchange> make_dispatch(const CallContext& context, const Operation& operation);
 std::unique_ptr<Exchange> make_scatter(const CallContext& context, const Operation& operation);
 std::unique_ptr<Exchange> make_gather(const CallContext& context, const Operation& operation);
+std::unique_ptr<Exchange> make_ragged(const CallContext& context, const Operation& operation);
 
 uint64_t dispatch_scratch_words(const BufferLayout& layout, uint64_t slots, uint32_t experts);
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "proxy/endpoint.h"
 #include "xla_ffi/protocol/ring.h"
@@ -45,6 +46,12 @@ class RingWriter {
     return has_room ? end_.data + first * kUnit : nullptr;
   }
 
+  // Returns as much room as there is side by side, up to `bytes`. It counts as one record.
+  std::span<std::byte> reserve_up_to(uint64_t bytes) {
+    const uint64_t room = smaller(bytes, mark_.writable(end_.size, 1, end_.heard->read()) * kUnit);
+    return {room > 0 ? reserve(room) : nullptr, room};
+  }
+
   // `more` says that the next record follows at once, and may share this one's write.
   void commit(uint64_t bytes, bool more = false) {
     mark_.pass(end_.size, bytes / kUnit, 1);
@@ -84,6 +91,14 @@ class RingReader {
     const bool has_room = mark_.writable(end_.size, units, mark_.count - uncredited_);
     if (!has_room || uncredited_ >= end_.chunk()) flush();
     return nullptr;
+  }
+
+  // Returns as much as has arrived side by side, up to `bytes`. It counts as one record.
+  std::span<const std::byte> peek_up_to(uint64_t bytes) {
+    const uint64_t landed =
+        smaller(bytes, mark_.readable(end_.size, 1, end_.heard->read()) * kUnit);
+    if (landed == 0) flush();
+    return {landed > 0 ? peek(landed) : nullptr, landed};
   }
 
   void release(uint64_t bytes, bool more = false) {

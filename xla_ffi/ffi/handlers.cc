@@ -105,13 +105,12 @@ ffi::Ffi* gpu_handler(OperationKind kind, std::initializer_list<ffi::Traits> tra
 ffi::Error report(ffi::BufferR1<ffi::S32> fault, ffi::ResultBufferR0<ffi::S32> status,
                   std::string_view key) {
   try {
-    if (fault.element_count() != 5) throw Error("a routing fault has five fields");
+    if (fault.element_count() != RoutingFault::kFields)
+      throw Error("a routing fault has five fields");
     const int32_t* field = fault.typed_data();
     const std::shared_ptr<Group> group = Registry::instance().find(key);
     *status->typed_data() = field[0];
-    if (field[0] != kRoutingOk) {
-      group->report({static_cast<RoutingStatus>(field[0]), field[1], field[2], field[3], field[4]});
-    }
+    if (field[0] != kRoutingOk) group->report(RoutingFault::from_fields(field));
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return to_xla(error.what());
@@ -138,7 +137,7 @@ std::pair<std::string, void*> entry() {
 template <Target kTarget>
 std::map<std::string, void*> exchanges() {
   return {entry<kTarget, kDispatch>(), entry<kTarget, kScatter>(), entry<kTarget, kSpread>(),
-          entry<kTarget, kGather>(), entry<kTarget, kCombine>()};
+          entry<kTarget, kGather>(),   entry<kTarget, kCombine>(), entry<kTarget, kRagged>()};
 }
 
 }  // namespace

@@ -162,8 +162,38 @@ Operation combine(Request& request) {
   return {shape, plan, {}, GatherData{.sums = {sum}}};
 }
 
-std::string describe(OperationKind kind, const Shape& shape, const Attributes& attributes,
+// (operand, output, table, fault) -> output, in the same buffer
+Operation ragged(Request& request) {
+  auto& [ranks, operands, shape, attributes] = request;
+  const Array in = operands.payload(kAny),
+              out = operands.argument(in.type, shape.capacity, in.columns);
+  const Array table = operands.argument(ffi::S32, 4 * int64_t{ranks}, kAny);
+  const Array fault = operands.argument(ffi::S32, RoutingFault::kFields);
+  const bool in_place = operands.result(in.type, out.rows, out.columns).data == out.data;
+  if ((!in_place && out.rows * out.columns > 0) || table.columns < 1 || table.columns > INT32_MAX ||
+      shape.forwarded || Stage(attributes.stage) != Stage::kWhole) {
+    throw Error("a ragged all-to-all has invalid operands or attributes");
+  }
+  shape.top_k = 1;
+  const RaggedData data{.in = in.data,
+                        .out = out.data,
+                        .row_bytes = in.row_type().bytes,
+                        .in_rows = static_cast<uint32_t>(in.rows),
+                        .out_rows = static_cast<uint32_t>(out.rows),
+                        .ranks = ranks,
+                        .slices = static_cast<uint32_t>(table.columns),
+                        .table = table.as(),
+                        .fault = fault.as()};
+  return {shape, {}, {}, data};
+}
+
+std::string describe(OperationKind kind, const Operation& operation, const Attributes& attributes,
                      const Operands& operands) {
+  const Shape& shape = operation.shape;
+  if (const auto* data = std::get_if<RaggedData>(&operation.data)) {
+    return concat(kOperationNames[kind], "(slices=", data->slices, ", output rows=", data->out_rows,
+                  ',', operands.payloads(), ')');
+  }
   return concat(kOperationNames[kind], "(tokens=", shape.tokens, ", top_k=", shape.top_k,
                 ", experts=", shape.experts, ", capacity=", shape.capacity, ", align=", shape.align,
                 kind == kDispatch && attributes.option != 0 ? ", drop," : ",",
@@ -202,11 +232,12 @@ Call parse_call(OperationKind kind, uint32_t ranks, const Attributes& attributes
                                              : operands.argument(ffi::S32).as();
   if (stage == Stage::kStart && kind != kDispatch) operands.end_results();
   Request request{ranks, operands, given, attributes};
-  constexpr Operation (*kParsers[])(Request&) = {dispatch, scatter, spread, gather, combine};
+  constexpr Operation (*kParsers[])(Request&) = {dispatch, scatter, spread,
+                                                 gather,   combine, ragged};
   Operation operation = kParsers[kind](request);
   operands.finish();
 
-  std::string description = describe(kind, operation.shape, attributes, operands);
+  std::string description = describe(kind, operation, attributes, operands);
   operation.scratch = {scratch.data, scratch.rows * sizeof(int32_t)};
   operation.position = position;
   operation.stage = stage;

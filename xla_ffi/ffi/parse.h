@@ -8,9 +8,9 @@
 
 namespace uccl_ep {
 
-enum OperationKind { kDispatch, kScatter, kSpread, kGather, kCombine };
-inline constexpr const char* kOperationNames[] = {"dispatch", "scatter", "spread", "gather",
-                                                  "combine"};
+enum OperationKind { kDispatch, kScatter, kSpread, kGather, kCombine, kRagged };
+inline constexpr const char* kOperationNames[] = {"dispatch", "scatter", "spread",
+                                                  "gather",   "combine", "ragged_all_to_all"};
 
 struct Attributes {
   std::string_view group, site;

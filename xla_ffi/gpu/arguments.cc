@@ -56,6 +56,13 @@ uintptr_t divide_scratch(Call& call, uintptr_t address) {
   divider.take(scratch.preambles, ranks * call.header().counts());
   divider.take(scratch.headers, ranks * call.header().words());
   divider.take(scratch.manifests, uint64_t{order.forwarder_groups()} * call.set().words());
+  if (call.kind == Call::kRagged) {
+    // It has no plan, so the parts of one that the headers read are here.
+    divider.take(scratch.turns, call.flows());
+    divider.take(call.plan_layout.sets.to, ranks * call.set().words());
+    divider.take(call.plan_layout.slots_sent, ranks);
+    divider.take(call.plan_layout.slots_held, ranks);
+  }
   if (call.kind != Call::kDispatch) return divider.next;
   divider.take(scratch.sets, call, call.forwarding.any());
   divider.take(scratch.ordinals, call.shape.slots());
@@ -115,10 +122,49 @@ void add_arrays(Call& call, const GatherData& data) {
   }
 }
 
+template <typename Data>
+void add_records(Call& call, const Operation& operation, const Data& data) {
+  const bool has_plan = call.kind != Call::kDispatch || call.waits();
+  const auto layout_address = reinterpret_cast<uintptr_t>(operation.plan.layout);
+  if (has_plan && operation.plan.layout_words != layout_words(call.layout, call.shape)) {
+    throw failures::small_scratch();
+  }
+  if (layout_address % kAlignment != 0)
+    throw Error("a Routing's arrays are not aligned to 16 bytes");
+  call.plan = operation.plan;
+  call.routing = operation.routing.value_or(Routing{});
+  divide_plan_layout(call, layout_address);
+  call.scalars = data.scalars;
+  call.record = RecordLayout(call.shape.top_k, call.kind == Call::kDispatch, data.scalars.bytes);
+  add_arrays(call, data);
+}
+
+// A stream's records are single units. A ring holds at least four chunks, unless it is tiny.
+void add_records(Call& call, const Operation&, const RaggedData& data) {
+  constexpr uint64_t kMostLag = 4;
+  const uint64_t ring = call.layout.lane_bytes() / kUnit;
+  const uint64_t chunk = std::clamp<uint64_t>(ring / 4, 1, kChunkBytes / kUnit);
+  call.ragged = {data, static_cast<uint32_t>(chunk),
+                 static_cast<uint32_t>(std::min(ring / chunk / 2, kMostLag))};
+  call.plan.status = const_cast<int32_t*>(data.fault);  // Only a dispatch writes a status.
+  const uint64_t longest = data.most_rows() * data.row_bytes;
+  if (call.ranks() > 1 &&
+      (call.ragged.chunks_for(longest, call.lanes()) + kMostLag) * call.flows() > INT32_MAX) {
+    throw Error(longest,
+                " bytes are too many for a group with buffer_bytes=", call.layout.buffer_bytes);
+  }
+}
+
+Call::Kind kind_of(const Operation& operation) {
+  if (operation.routing) return Call::kDispatch;
+  if (std::holds_alternative<RaggedData>(operation.data)) return Call::kRagged;
+  return std::holds_alternative<ScatterData>(operation.data) ? Call::kScatter : Call::kGather;
+}
+
 }  // namespace
 
-uint64_t scratch_bytes(const BufferLayout& layout, const Shape& shape, bool dispatch) {
-  Call call = outline(layout, shape, dispatch ? Call::kDispatch : Call::kScatter);
+uint64_t scratch_bytes(const BufferLayout& layout, const Shape& shape, Call::Kind kind) {
+  Call call = outline(layout, shape, kind);
   return divide_scratch(call, kAlignment);  // This leaves room to align a buffer that is not.
 }
 
@@ -129,37 +175,17 @@ uint64_t layout_words(const BufferLayout& layout, const Shape& shape) {
 
 Call make_call(const BufferLayout& layout, const Operation& operation,
                std::string_view description) {
-  const bool dispatch = operation.routing.has_value();
-  const bool has_plan = !dispatch || operation.stage != Stage::kStart;
-  const auto layout_address = reinterpret_cast<uintptr_t>(operation.plan.layout);
-  if (operation.scratch.size() < scratch_bytes(layout, operation.shape, dispatch) ||
-      (has_plan && operation.plan.layout_words != layout_words(layout, operation.shape))) {
+  Call call = outline(layout, operation.shape, kind_of(operation));
+  if (operation.scratch.size() < scratch_bytes(layout, call.shape, call.kind)) {
     throw failures::small_scratch();
   }
-  if (layout_address % kAlignment != 0)
-    throw Error("a Routing's arrays are not aligned to 16 bytes");
-
-  const bool scatters = std::holds_alternative<ScatterData>(operation.data);
-  Call call = outline(layout, operation.shape,
-                      dispatch   ? Call::kDispatch
-                      : scatters ? Call::kScatter
-                                 : Call::kGather);
   call.position = operation.position;
   call.stage = operation.stage;
   call.ticket = operation.ticket;
   call.form = operation.form;
-  call.plan = operation.plan;
-  call.routing = operation.routing.value_or(Routing{});
   call.signature = Signature::of(0, description.data(), description.size());
   divide_scratch(call, reinterpret_cast<uintptr_t>(operation.scratch.data()));
-  divide_plan_layout(call, layout_address);
-  std::visit(
-      [&](const auto& data) {
-        call.scalars = data.scalars;
-        call.record = RecordLayout(call.shape.top_k, dispatch, data.scalars.bytes);
-        add_arrays(call, data);
-      },
-      operation.data);
+  std::visit([&](const auto& data) { add_records(call, operation, data); }, operation.data);
   if (call.record.bytes > kMaxRecordBytes) {
     throw Error("a token on a GPU takes at most ", kMaxRecordBytes, " bytes, got ",
                 call.record.bytes);

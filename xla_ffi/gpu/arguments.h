@@ -9,7 +9,7 @@
 namespace uccl_ep::gpu {
 
 // Returns the size of Operation::scratch, which is the same for every device.
-uint64_t scratch_bytes(const BufferLayout& layout, const Shape& shape, bool dispatch);
+uint64_t scratch_bytes(const BufferLayout& layout, const Shape& shape, Call::Kind kind);
 
 // Returns the size of Plan::layout.
 uint64_t layout_words(const BufferLayout& layout, const Shape& shape);

@@ -7,18 +7,20 @@
 #include "xla_ffi/gpu/divisor.h"
 #include "xla_ffi/gpu/plan_layout.h"
 #include "xla_ffi/gpu/state.h"
+#include "xla_ffi/protocol/ragged.h"
 
 namespace uccl_ep::gpu {
 
 enum class Kernel {
   kScatter,  // This copies tokens to rows.
   kGather,   // This sums rows to tokens.
+  kRagged,   // This copies slices of rows.
   kProbe,    // This is no part of a call. It feeds a FIFO, to measure it.
 };
-inline constexpr uint32_t kKernels = 3;
+inline constexpr uint32_t kKernels = 4;
 
 constexpr const char* name_of(Kernel kernel) {
-  constexpr const char* kNames[kKernels] = {"scatter", "gather", "probe"};
+  constexpr const char* kNames[kKernels] = {"scatter", "gather", "ragged", "probe"};
   return kNames[static_cast<int>(kernel)];
 }
 
@@ -50,6 +52,7 @@ struct Scratch {
   int32_t* preambles;     // [R, header words before the counts]: our headers, less the signature.
   int32_t* headers;       // [R, header words]: each rank's header for us.
   TokenWord* manifests;   // [sources, 1 + local ranks] sets, from the ranks that we forward for.
+  uint32_t* turns;        // In a ragged all-to-all, each flow has published this many chunks.
 
   // Only a dispatch has the rest. Its token sets are those from before any slot is dropped.
   TokenSets sets;
@@ -80,8 +83,19 @@ struct GatherArrays {
   uint32_t sum_count;
 };
 
+struct RaggedCall {
+  RaggedData data;
+  uint32_t chunk_units, most_lag;  // kernels/ragged.h describes these.
+
+  // Returns how many chunks the busiest lane has of a stream of this many bytes.
+  constexpr uint64_t chunks_for(uint64_t bytes, uint32_t lanes) const {
+    const uint64_t each = kUnit * lanes * chunk_units;
+    return (bytes + each - 1) / each;
+  }
+};
+
 struct Call {
-  enum Kind : uint32_t { kDispatch, kScatter, kGather };
+  enum Kind : uint32_t { kDispatch, kScatter, kGather, kRagged };
 
   State* state;
   const int32_t* position;
@@ -110,6 +124,7 @@ struct Call {
   Signature signature;  // This lacks the call's number, which lives on the device.
   ScatterArrays scatter;
   GatherArrays gather;
+  RaggedCall ragged;
 
   constexpr const IntegerDivisor& ranks() const { return sizes.ranks; }
   constexpr const IntegerDivisor& lanes() const { return sizes.lanes; }

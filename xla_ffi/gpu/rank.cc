@@ -29,6 +29,15 @@ uint32_t choose_blocks(const Device& device, const Rank::Options& options) {
   return options.layout.ranks == 1 ? all : std::min(kDefaultBlocks, all);
 }
 
+// Only the kernels know how much a ragged all-to-all moves, so its grids suit the most that it can.
+std::vector<Rank::Launch> ragged_launches(Call call, uint32_t waiting, uint32_t resident) {
+  constexpr uint64_t kBytesPerBlock = 16 << 10;
+  const uint64_t blocks = call.ragged.data.out_bytes() / kBytesPerBlock + 1;
+  const Rank::Launch exchange{Kernel::kRagged, waiting, call};
+  call.phase = Phase::kLocal;
+  return {exchange, {Kernel::kRagged, static_cast<uint32_t>(smaller(blocks, resident)), call}};
+}
+
 }  // namespace
 
 std::shared_ptr<Rank> Rank::make(std::shared_ptr<Device> device, Options options) {
@@ -153,6 +162,7 @@ std::vector<Rank::Launch> Rank::prepare(const Operation& operation,
   const Device::Properties& device = device_->properties();
   Call call = make_call(options_.layout, operation, description);
   call.state = state();
+  if (call.kind == Call::kRagged) return ragged_launches(call, blocks_, device.resident_blocks);
   const uint32_t most_of_gpu =
       std::min(device.resident_blocks * 2 / 3, Schedule::kMaxWaitingBlocks);
   const uint32_t waiting =

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "xla_ffi/protocol/double_buffering.h"
-#include "xla_ffi/protocol/plan.h"
+#include "xla_ffi/protocol/ragged.h"
 
 namespace uccl_ep {
 
@@ -35,7 +35,7 @@ struct Operation {
   Shape shape;
   Plan plan;
   std::optional<Routing> routing;  // A scatter with this is a dispatch, and fills the plan.
-  std::variant<ScatterData, GatherData> data;
+  std::variant<ScatterData, GatherData, RaggedData> data;
   std::span<std::byte> scratch;
   const int32_t* position = nullptr;  // If set, it holds this device's position in the group.
 

@@ -80,6 +80,13 @@ struct RoutingFault {
   int64_t found = 0;  // This is the number of rows needed, or the bad id.
   int32_t limit = 0;  // This is the capacity, or the number of experts.
   int32_t token = 0;  // This token has the bad id.
+
+  // XLA's own operations find some faults, and give them as five words. _src/runtime/faults.py
+  // lists the statuses that only those have.
+  static constexpr uint32_t kFields = 5;
+  static constexpr RoutingFault from_fields(const int32_t* field) {
+    return {static_cast<RoutingStatus>(field[0]), field[1], field[2], field[3], field[4]};
+  }
 };
 
 struct RowType {

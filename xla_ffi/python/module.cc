@@ -10,7 +10,7 @@ namespace uccl_ep {
 namespace {
 
 // Raise this with every change to the bindings or to the handlers' signatures.
-constexpr int kAbiVersion = 13;
+constexpr int kAbiVersion = 14;
 
 void bind_layout(nb::module_& module) {
   nb::class_<BufferLayout>(module, "BufferLayout")
@@ -38,11 +38,16 @@ void bind_layout(nb::module_& module) {
           [](const BufferLayout& layout, int32_t tokens, int32_t top_k, int32_t experts,
              int32_t capacity, bool forwarded, bool dispatch, bool on_device) -> uint64_t {
             const Shape shape{tokens, top_k, experts, capacity, 1, true, forwarded};
-            if (on_device) return gpu::scratch_bytes(layout, shape, dispatch);
+            if (on_device)
+              return gpu::scratch_bytes(layout, shape,
+                                        dispatch ? gpu::Call::kDispatch : gpu::Call::kScatter);
             return dispatch ? 4 * cpu::dispatch_scratch_words(layout, shape.slots(), experts) : 0;
           },
           "tokens"_a, "top_k"_a, "experts"_a, "capacity"_a, "forwarded"_a, "dispatch"_a,
-          "on_device"_a);
+          "on_device"_a)
+      .def("ragged_scratch_bytes", [](const BufferLayout& layout) {
+        return gpu::scratch_bytes(layout, {.top_k = 1}, gpu::Call::kRagged);
+      });
   module.def("record_bytes", [](uint64_t top_k, bool routed, uint64_t scalar_bytes,
                                 const std::vector<uint64_t>& vector_bytes) {
     RecordLayout record(top_k, routed, scalar_bytes);

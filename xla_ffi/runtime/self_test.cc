@@ -64,9 +64,10 @@ SelfTest::Trip SelfTest::place_trip(bool forwarded, bool on_device) {
   const Shape shape{
       .tokens = count, .top_k = 1, .experts = ranks, .capacity = count, .forwarded = forwarded};
   const size_t layout_words = on_device ? gpu::layout_words(layout_, shape) : 0;
-  const size_t scratch_bytes = on_device ? std::max(gpu::scratch_bytes(layout_, shape, true),
-                                                    gpu::scratch_bytes(layout_, shape, false))
-                                         : 4 * cpu::dispatch_scratch_words(layout_, count, ranks);
+  const size_t scratch_bytes =
+      on_device ? std::max(gpu::scratch_bytes(layout_, shape, gpu::Call::kDispatch),
+                           gpu::scratch_bytes(layout_, shape, gpu::Call::kScatter))
+                : 4 * cpu::dispatch_scratch_words(layout_, count, ranks);
   const auto take = [&](size_t bytes) {
     return std::exchange(bytes_, bytes_ + round_up(bytes, kUnit));
   };

@@ -145,10 +145,11 @@ void Workload::overwrite(const std::string& name, size_t index, int32_t word) {
   copy(arrays_.at(name).data + 4 * index, &word, 4);
 }
 
-Operation Workload::operation(std::variant<ScatterData, GatherData> data, bool dispatch) {
+Operation Workload::operation(decltype(Operation::data) data, bool dispatch) {
   const Shape& shape = problem_.shape;
   const size_t scratch =
-      device_ ? gpu::scratch_bytes(layout_, shape, dispatch)
+      device_ ? gpu::scratch_bytes(layout_, shape,
+                                   dispatch ? gpu::Call::kDispatch : gpu::Call::kScatter)
               : 4 * cpu::dispatch_scratch_words(layout_, shape.slots(), shape.experts);
   Operation operation{
       .shape = shape,

@@ -75,7 +75,7 @@ class Workload {
   void draw_ids();
   void draw_numbers(std::byte* to, size_t count, Element element);
   void add_fp8_outputs(ScatterData& data);
-  Operation operation(std::variant<ScatterData, GatherData> data, bool dispatch = false);
+  Operation operation(decltype(Operation::data) data, bool dispatch = false);
   RowType type() const { return {problem_.row_bytes(), problem_.element}; }
 
   Problem problem_;

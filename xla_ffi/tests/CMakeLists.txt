@@ -3,7 +3,7 @@ find_package(GTest REQUIRED)
 add_executable(kernel_tests
   detector_test.cc exchange_test.cc executor_test.cc gpu_direct_test.cc gpu_faults_test.cc
   gpu_kernels_test.cc gpu_runtime_test.cc gpu_schedule_test.cc group_test.cc layout_test.cc forwarding_test.cc rows_test.cc
-  gpu_numbers_test.cc launch_barrier_test.cc scale_test.cc self_test_test.cc sequencer_test.cc)
+  gpu_numbers_test.cc launch_barrier_test.cc ragged_test.cc scale_test.cc self_test_test.cc sequencer_test.cc)
 target_link_libraries(kernel_tests PRIVATE uccl_ep_testing uccl_ep_networks GTest::gtest_main)
 set_source_files_properties(executor_test.cc gpu_numbers_test.cc rows_test.cc PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-Wno-psabi")

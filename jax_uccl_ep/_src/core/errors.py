@@ -2,7 +2,7 @@
 
 
 class RoutingError(RuntimeError):
-    """A dispatch overflowed its capacity or met an invalid expert id. The group stays usable."""
+    """A call overflowed its capacity, or met an invalid id or slice. The group stays usable."""
 
 
 class CommunicationError(RuntimeError):

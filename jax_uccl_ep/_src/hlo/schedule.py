@@ -16,6 +16,8 @@ from jax_uccl_ep._src.hlo import proto
 
 _TARGET_PREFIX = "jax_uccl_ep."
 _STREAM = "_xla_stream_annotation"
+# This call's result must share an operand's buffer, which XLA does not promise on another stream.
+_IN_PLACE = ".ragged_all_to_all"
 # The GPU does no work for these opcodes.
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
 _KEPT_BY_CALLER = (
@@ -35,7 +37,8 @@ def annotate(module: Any) -> None:
     for computation in module.computations:
         shapes = {instruction.id: instruction.shape for instruction in computation.instructions}
         for call in filter(_is_call, computation.instructions):
-            if all(entry.key != _STREAM for entry in call.frontend_attributes.entries):
+            chosen = any(entry.key == _STREAM for entry in call.frontend_attributes.entries)
+            if not chosen and not call.custom_call_target.endswith(_IN_PLACE):
                 body = type(computation)(
                     id=next(numbers), execution_thread=computation.execution_thread
                 )

@@ -15,6 +15,9 @@ from jax_uccl_ep._src.runtime.flight import FlightRecorder
 from jax_uccl_ep._src.runtime.settings import Settings
 
 OVERFLOW, BAD_EXPERT_ID = 1, 2  # These values of `Routing.status` match xla_ffi/protocol/plan.h.
+# A ragged all-to-all has these. `ops/slices.py` finds them.
+OUTSIDE_OPERAND, OUTSIDE_OUTPUT, UNEQUAL_SIZES, OUTPUTS_OVERLAP, INPUTS_OVERLAP = range(4, 9)
+FIELDS = 5  # A fault has this many words, the first of which is its status.
 
 _logger = logging.getLogger("jax_uccl_ep")
 _POLL_SECONDS = 0.2
@@ -26,7 +29,23 @@ _unsettled: dict["Faults", None] = {}  # It is an ordered set.
 _capturing_keys: set[str] = set()  # XLA may have captured these groups' kernels in graphs.
 
 
+def _explain_slice(status: int, rank: int, offset: int, size: int, index: int) -> str:
+    sent, rows = f"slice {index} of rank {rank}", f"rows {offset}:{offset + size}"
+    return {
+        OUTSIDE_OPERAND: f"{sent} takes {rows}, which are not all in its operand",
+        OUTSIDE_OUTPUT: f"{sent} goes to {rows}, which are not all in its receiver's output",
+        UNEQUAL_SIZES: f"{sent} has a send size of {size}, but its receiver expects {offset}",
+        OUTPUTS_OVERLAP: f"a slice to or from rank {rank} goes to {rows}, and overlaps another",
+        INPUTS_OVERLAP: (
+            f"rank {rank} sends some of its {rows} more than once, so its operand has no gradient: "
+            f"give each copy rows of its own"
+        ),
+    }[status]
+
+
 def _explain(status: int, rank: int, found: int, limit: int, token: int) -> str:
+    if status >= OUTSIDE_OPERAND:
+        return f"ragged_all_to_all: {_explain_slice(status, rank, found, limit, token)}"
     if status == OVERFLOW:
         return (
             f"dispatch needs a capacity of {found} rows on rank {rank}, but has {limit}: raise "

@@ -65,6 +65,17 @@ def calls():
         save(f"capture_{capture}", jax.grad(loss, (0, 1)), *inputs, xla_gpu_graph_min_graph_size=1)
 
 
+def ragged():
+    group = ep.Group(mesh, "expert", connect=False)
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("expert"), out_specs=jax.P("expert"))
+    def exchange(x, indices):
+        return ep.ragged_all_to_all(x, 2 * x, *indices, axis_name="expert", group=group)
+
+    step = jax.value_and_grad(lambda *inputs: (exchange(*inputs) ** 2).sum())
+    save("ragged", step, array((1024, 256)), [array((mesh.size**2,), "int32")] * 4)
+
+
 def overlap():
     xs, ids = array((2, 1024, 256), axes=(None, "expert")), array((1024, 2), "int32")
     ws = [array((256, 256), axes=())] * 2
@@ -131,4 +142,4 @@ if jax.__version_info__ < (0, 11):
     xla.register_hlo_module_transformation = plugin_passes.register
 topology = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x8")
 mesh, folder = jax.sharding.Mesh(np.array(topology.devices), ("expert",)), Path(sys.argv[1])
-{"calls": calls, "overlap": overlap, "training": training, "decode": decode}[sys.argv[2]]()
+{f.__name__: f for f in (calls, ragged, overlap, training, decode)}[sys.argv[2]]()

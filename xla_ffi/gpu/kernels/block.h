@@ -114,6 +114,16 @@ UCCL_DEVICE bool await_at_least(Block block, const uint32_t* word, uint32_t goal
   return await_word(block, word, awaited, [=](uint32_t seen) { return seen >= goal; });
 }
 
+// One thread tells the host of a fault, unless the host has yet to take an earlier one.
+UCCL_DEVICE void post_fault(Block block, const RoutingFault& fault) {
+  // Acquires the release in Rank::take_routing_fault(), which acquires the one here.
+  Status::Mailbox& mailbox = block.setup().status->mailbox;
+  const uint32_t taken = load_acquire<Scope::kSystem>(&mailbox.taken);
+  if (taken != load_relaxed<Scope::kSystem>(&mailbox.posted)) return;
+  mailbox.fault = fault;
+  store_release<Scope::kSystem>(&mailbox.posted, taken + 1);
+}
+
 // Publishes all that the block has written, with a word for which other blocks wait.
 UCCL_DEVICE void raise_word(uint32_t* word, uint32_t value) {
   sync_block();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "xla_ffi/gpu/kernels/gather.h"
+#include "xla_ffi/gpu/kernels/ragged.h"
 #include "xla_ffi/gpu/kernels/scatter.h"
 #include "xla_ffi/gpu/kernels/steps.h"
 
@@ -61,6 +62,8 @@ auto with_kernel(Kernel kernel, Body body) {
       return body(CallKernel<Scatterer>{});
     case Kernel::kGather:
       return body(CallKernel<Gatherer>{});
+    case Kernel::kRagged:
+      return body(RaggedKernel{});
     default:
       return body(ProbeKernel{});
   }

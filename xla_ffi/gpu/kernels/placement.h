@@ -113,14 +113,7 @@ UCCL_DEVICE void settle_status(Block block, const WorstRanks& worst) {
   *call.routing.capacity_needed = static_cast<int32_t>(worst.rows_needed);
   const RoutingFault fault = worst.fault(call.shape, call.routing.drop);
   *call.plan.status = fault.status;
-  if (fault.status == kRoutingOk) return;
-
-  // Acquires the release in Rank::take_routing_fault(), which acquires the one here.
-  Status::Mailbox& mailbox = block.setup().status->mailbox;
-  const uint32_t taken = load_acquire<Scope::kSystem>(&mailbox.taken);
-  if (taken != load_relaxed<Scope::kSystem>(&mailbox.posted)) return;
-  mailbox.fault = fault;
-  store_release<Scope::kSystem>(&mailbox.posted, taken + 1);
+  if (fault.status != kRoutingOk) post_fault(block, fault);
 }
 
 // Writes Scratch::quotas and the routing's status.

@@ -126,6 +126,16 @@ UCCL_DEVICE bool begin_call(Block block) {
   return true;
 }
 
+// Reads the host's abort word, and returns the credit that the previous call left.
+UCCL_DEVICE bool settle_previous_call(Block block) {
+  if (thread_from_end() == 0 && load_relaxed<Scope::kSystem>(&block.setup().status->abort) != 0) {
+    block.fail({Fault::kAborted});
+  }
+  if (!return_credit(block)) return false;
+  raise_word(&block.progress().credited, 1);
+  return true;
+}
+
 UCCL_DEVICE void fill_by_block(void* data, size_t bytes, uint32_t word) {
   fill(static_cast<std::byte*>(data), bytes, word, thread_index(), block_threads());
 }

@@ -19,7 +19,7 @@ class Steps {
 
   // Returns false, to all threads of the block, if the group has failed.
   UCCL_DEVICE bool run(Step step) {
-    if (step.kind == Step::kCredit) return settle_previous_call();
+    if (step.kind == Step::kCredit) return settle_previous_call(block_);
     if (step.kind == Step::kOwed) return note_credit_owed(block_), true;
     if (step.kind == Step::kLayout || step.kind == Step::kKept) return lay_out(step);
     if (!await_layout()) return false;
@@ -34,16 +34,6 @@ class Steps {
  private:
   UCCL_DEVICE bool is_dispatch() const { return Mover::kScatters && call_.kind == Call::kDispatch; }
   UCCL_DEVICE bool is_local() const { return call_.phase == Phase::kLocal; }
-
-  UCCL_DEVICE bool settle_previous_call() const {
-    if (thread_from_end() == 0 &&
-        load_relaxed<Scope::kSystem>(&block_.setup().status->abort) != 0) {
-      block_.fail({Fault::kAborted});
-    }
-    if (!return_credit(block_)) return false;
-    raise_word(&progress_.credited, 1);
-    return true;
-  }
 
   // ---- The layout ----
 

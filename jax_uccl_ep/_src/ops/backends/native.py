@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -15,6 +16,7 @@ from jax_uccl_ep._src.core.extension import native
 from jax_uccl_ep._src.hlo import sites
 from jax_uccl_ep._src.kernels.devices import VENDORS
 from jax_uccl_ep._src.ops.routing import Scheme
+from jax_uccl_ep._src.ops.slices import Slices
 from jax_uccl_ep._src.runtime.backends import NativeBackend
 from jax_uccl_ep._src.runtime.group import Group
 
@@ -36,6 +38,21 @@ for _prefix, _target, _platform in (
         jax.ffi.register_ffi_target(_prefix + _name, _handler, platform=_platform)
 
 
+class _Attributes(NamedTuple):
+    """The attributes of a custom call. xla_ffi/ffi/parse.h describes them."""
+
+    experts: int
+    capacity: int
+    align: int = 1
+    zero_padding: bool = True
+    forwarded: bool = False
+    option: int = 0
+    stage: int = _WHOLE
+    wire: int = 0
+    quantised: np.int64 = np.int64(0)
+    keep: bool = False
+
+
 @functools.cache
 def _custom_call(name: str, target: str) -> Primitive:
     """Stands in for `ffi_call`, because a profile names an operation after its primitive."""
@@ -43,8 +60,11 @@ def _custom_call(name: str, target: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_abstract_eval(lambda *_, results, **__: results)
 
-    def lowering(context: Any, *operands: Any, results: Any, **attributes: Any) -> Any:
-        return jax.ffi.ffi_lowering(target)(context, *operands, **attributes)
+    def lowering(
+        context: Any, *operands: Any, results: Any, aliases: Any, **attributes: Any
+    ) -> Any:
+        call = jax.ffi.ffi_lowering(target, operand_output_aliases=dict(aliases))
+        return call(context, *operands, **attributes)
 
     mlir.register_lowering(primitive, lowering)
     return primitive
@@ -92,28 +112,81 @@ def lower(
     results = [ShapedArray(t.shape, t.dtype) for t in result_types]
     if starting:
         results = [ShapedArray((), np.dtype(np.int32)), *results[: int(dispatches)]]
-    scratch = ShapedArray((-(-scratch_bytes // 4),), np.dtype(np.int32))
-    prefix = _GRAPH_PREFIX if for_gpu and group._settings.graph_capture else _PREFIX
-    stage = _START if starting else _FINISH if staged else _WHOLE
-    _, *outputs = _custom_call(f"ep_{name}{('', '_start', '_finish')[stage]}", prefix + name).bind(
-        group._ranks.position(),
-        *([] if ticket is None else [ticket]),
-        *operands,
-        results=(scratch, *results),
-        group=group._key,
-        site=sites.PLACEHOLDER,
-        experts=np.int32(scheme.num_experts),
-        capacity=np.int32(capacity),
-        align=np.int32(scheme.align),
-        zero_padding=scheme.zero_padding,
-        forwarded=forwarded,
-        option=np.int32(option),
-        stage=np.int32(stage),
-        wire=np.int32(0 if wire is None else 1 + wire.power_of_two),
-        quantised=np.int64(sum(fp8.is_quantised(wire, x) << i for i, x in enumerate(operands[2:]))),
-        keep=wire is not None and wire.keep,
+    outputs = _call(
+        group,
+        name,
+        [*([] if ticket is None else [ticket]), *operands],
+        results,
+        for_gpu=for_gpu,
+        scratch_bytes=scratch_bytes,
+        attributes=_Attributes(
+            experts=scheme.num_experts,
+            capacity=capacity,
+            align=scheme.align,
+            zero_padding=scheme.zero_padding,
+            forwarded=forwarded,
+            option=int(option),
+            stage=_START if starting else _FINISH if staged else _WHOLE,
+            wire=0 if wire is None else 1 + wire.power_of_two,
+            quantised=np.int64(
+                sum(fp8.is_quantised(wire, x) << i for i, x in enumerate(operands[2:]))
+            ),
+            keep=wire is not None and wire.keep,
+        ),
     )
     return outputs[:1] if starting else outputs
+
+
+def lower_ragged(
+    group: Group,
+    operand: jax.Array,
+    output: jax.Array,
+    sent: Slices,
+    received: Slices,
+    fault: jax.Array,
+    *,
+    for_gpu: bool,
+) -> jax.Array:
+    """Makes the custom call of a ragged all-to-all, which writes into `output`'s own buffer."""
+    table = jnp.concatenate([sent.offsets, sent.ends(), received.offsets, received.ends()])
+    (result,) = _call(
+        group,
+        "ragged_all_to_all",
+        [operand, output, table, fault],
+        [ShapedArray(output.shape, output.dtype)],
+        for_gpu=for_gpu,
+        scratch_bytes=group._layout.ragged_scratch_bytes(),
+        attributes=_Attributes(experts=group.size, capacity=len(output)),
+        in_place=1,
+    )
+    return result
+
+
+def _call(
+    group: Group,
+    name: str,
+    operands: Sequence[jax.Array],
+    results: Sequence[ShapedArray],
+    *,
+    for_gpu: bool,
+    scratch_bytes: int,
+    attributes: _Attributes,
+    in_place: int | None = None,
+) -> list[jax.Array]:
+    """Calls a handler. The first result shares the buffer of the operand `in_place`, if any."""
+    scratch = ShapedArray((-(-scratch_bytes // 4),), np.dtype(np.int32))
+    prefix = _GRAPH_PREFIX if for_gpu and group._settings.graph_capture else _PREFIX
+    suffix = ("", "_start", "_finish")[attributes.stage]
+    _, *outputs = _custom_call(f"ep_{name}{suffix}", prefix + name).bind(
+        group._ranks.position(),
+        *operands,
+        results=(scratch, *results),
+        aliases=() if in_place is None else ((1 + in_place, 1),),
+        group=group._key,
+        site=sites.PLACEHOLDER,
+        **{k: np.int32(v) if type(v) is int else v for k, v in attributes._asdict().items()},
+    )
+    return outputs
 
 
 def report(group: Group, fault: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Lowers the five exchanges to plain JAX and `all_to_all`, for platforms that have no kernels.
+"""Lowers the exchanges to plain JAX and `all_to_all`, for platforms that have no kernels.
 
 Each of R ranks sends all its T tokens of H elements to every rank, so the traffic and temporaries
 are `[R, T, H]` whatever the routing. A dispatch makes the same `Plan` as the kernels do.
@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax_uccl_ep._src.core import checks, fp8
 from jax_uccl_ep._src.ops.backends import native
 from jax_uccl_ep._src.ops.routing import Plan, Scheme, split_plan
+from jax_uccl_ep._src.ops.slices import Slices
 from jax_uccl_ep._src.runtime import faults
 from jax_uccl_ep._src.runtime.backends import XlaBackend
 from jax_uccl_ep._src.runtime.group import Group
@@ -152,6 +153,10 @@ def report_by_callback(group: Group, fault: jax.Array) -> jax.Array:
     return lax.cond(fault[0] != 0, call_host, lambda: fault[0])
 
 
+def _report(group: Group, fault: jax.Array) -> jax.Array:
+    return (native.report if group._ranks.platform == "cpu" else report_by_callback)(group, fault)
+
+
 def dispatch(
     scheme: Scheme,
     ids: jax.Array,
@@ -171,8 +176,7 @@ def dispatch(
     demand = demand[:experts]
     rows = (-(-demand // align) * align).sum(dtype=jnp.int32)
     needed, fault = _find_fault(scheme, ids, rows, capacity, drop)
-    report = native.report if group._ranks.platform == "cpu" else report_by_callback
-    status = report(group, fault)
+    status = _report(group, fault)
 
     kept = _rows_kept(demand, capacity, align)
     sizes = -(-kept // align) * align
@@ -242,3 +246,28 @@ def lower(
     **params: Any,
 ) -> list[jax.Array]:
     return _EXCHANGES[exchange.name](scheme, *operands, **params)
+
+
+def lower_ragged(
+    group: Group,
+    operand: jax.Array,
+    output: jax.Array,
+    sent: Slices,
+    received: Slices,
+    fault: jax.Array,
+    *,
+    for_gpu: bool,
+) -> jax.Array:
+    """Lays each rank's slices end to end, in a block that is as long as they could be."""
+    place = _count(max(len(operand), len(output)))
+
+    @jax.vmap
+    def rows_in_block(offsets: jax.Array, sizes: jax.Array, ends: jax.Array) -> jax.Array:
+        which = jnp.minimum(jnp.searchsorted(ends, place, side="right"), len(ends) - 1)
+        return jnp.where(place < ends[-1], (offsets + sizes - ends)[which] + place, -1)
+
+    blocks = _exchange(group, _take(operand, rows_in_block(*sent, sent.ends())))
+    targets = rows_in_block(*received, received.ends())
+    result = output.at[targets].set(blocks, mode="drop", wrap_negative_indices=False)
+    all_bits_set = np.full(output.dtype.itemsize, 255, np.uint8).view(output.dtype)[0]
+    return jnp.where(_report(group, fault) != 0, all_bits_set, result)
