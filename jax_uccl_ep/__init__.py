@@ -20,6 +20,7 @@ from jax_uccl_ep._src.ops.ragged import ragged_all_to_all
 from jax_uccl_ep._src.ops.routing import Routing
 from jax_uccl_ep._src.ops.scatter import dispatch_like
 from jax_uccl_ep._src.runtime.group import Group
+from jax_uccl_ep._src.runtime.shared import configure_shared_groups, shared_group
 from jax_uccl_ep._src.topology.fabric.options import RdmaOptions
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "RoutingError",
     "combine",
     "combine_start",
+    "configure_shared_groups",
     "dispatch",
     "dispatch_like",
     "dispatch_start",
@@ -43,6 +45,7 @@ __all__ = [
     "override_ragged_all_to_all",
     "ragged_all_to_all",
     "routers",
+    "shared_group",
 ]
 
 # Reprs and tracebacks show the public name of a class, not the file that defines it.

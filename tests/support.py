@@ -66,6 +66,11 @@ def make_group(mesh, axis="expert", backend="auto", **options):
     return ep.Group(mesh, axis, backend=BACKEND if backend == "auto" else backend, **options)
 
 
+def configure_shared_groups():
+    """Gives shared groups the backend and the transport under test."""
+    ep.configure_shared_groups(backend=BACKEND, transport=TRANSPORT, timeout=60)
+
+
 def barrier(name):
     """Waits for all processes. It uses no collective, since NCCL refuses two ranks on one GPU."""
     distributed.global_state.client.wait_at_barrier(name, 120_000)

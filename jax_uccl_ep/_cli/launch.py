@@ -1,6 +1,8 @@
 """Run a script in several processes on this machine, joined by jax.distributed."""
 
 import argparse
+import dataclasses
+import json
 import os
 import selectors
 import signal
@@ -14,6 +16,8 @@ from types import FrameType
 from typing import Any, NoReturn, TextIO
 
 from jax_uccl_ep._cli.arguments import positive_int, seconds
+from jax_uccl_ep._cli.run import Runner
+from jax_uccl_ep._cli.run import add_arguments as add_script_arguments
 from jax_uccl_ep._src.core import compat
 from jax_uccl_ep._src.topology.hosts import LOOPBACK
 
@@ -41,18 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long the others may go on after one process fails, or inf (default: %(default)g)",
     )
-    parser.add_argument("script", metavar="SCRIPT", help="a Python file")
-    parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="its arguments")
+    add_script_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not os.path.isfile(arguments.script):
-        arguments.parser.error(f"there is no file {arguments.script!r}")
+    runner = Runner.from_arguments(arguments)
     if arguments.gpus and (found := _count_gpus()) < arguments.gpus:
         arguments.parser.error(f"--gpus is {arguments.gpus}, but JAX finds {found} GPU(s)")
     command = [arguments.script, *arguments.args]
     options = {name: getattr(arguments, name) for name in ("devices", "gpus", "grace")}
-    return launch(arguments.n, command, **options)
+    return launch(arguments.n, command, runner=runner, **options)
 
 
 def _count_gpus() -> int:
@@ -104,6 +106,7 @@ def launch(
     devices: int = 1,
     gpus: int | None = None,
     grace: float = _GRACE_SECONDS,
+    runner: Runner | None = None,
 ) -> int:
     """Runs `command`, a script and its arguments, and returns the first failure's exit status."""
     with socket.socket() as probe:
@@ -113,6 +116,7 @@ def launch(
     if gpus and processes > gpus:  # Each would otherwise take most of the memory.
         environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     worker = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+    worker.append(json.dumps(dataclasses.asdict(runner or Runner())))
     # The coordinator runs here. In process 0, that process's end would abort the others.
     service = compat.start_coordinator(coordinator, processes)
     children: list[subprocess.Popen[bytes]] = []

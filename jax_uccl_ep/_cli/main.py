@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import jax_uccl_ep
-from jax_uccl_ep._cli import bench, doctor, launch, tune
+from jax_uccl_ep._cli import bench, doctor, launch, run, tune
 from jax_uccl_ep._src.core import environment
 
 
@@ -13,7 +13,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jax-uccl-ep", description=jax_uccl_ep.__doc__)
     parser.add_argument("--version", action="version", version=jax_uccl_ep.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"launch": launch, "doctor": doctor, "bench": bench, "tune": tune}.items():
+    modules = {"launch": launch, "run": run, "doctor": doctor, "bench": bench, "tune": tune}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run, parser=command)

@@ -1,8 +1,8 @@
 """Runs in each process of `jax-uccl-ep launch`: joins the others, and then runs the script."""
 
 import ctypes
+import json
 import os
-import runpy
 import signal
 import sys
 import traceback
@@ -24,13 +24,14 @@ def _fail(status: int) -> NoReturn:
 
 
 def main() -> None:
-    launcher, coordinator, processes, rank, *sys.argv = sys.argv[1:]
+    runner, launcher, coordinator, processes, rank, *command = sys.argv[1:]
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(launcher):
         _fail(1)
 
     import jax
 
+    from jax_uccl_ep._cli.run import Runner
     from jax_uccl_ep._src.runtime import lifetime
 
     lifetime.under_launcher = True
@@ -42,9 +43,8 @@ def main() -> None:
         coordinator_bind_address=coordinator.rpartition(":")[0] + ":0",
         cluster_detection_method="deactivate",
     )
-    sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        Runner(**json.loads(runner)).run(command)
     except SystemExit as stop:
         if isinstance(stop.code, int | None):
             if stop.code:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_uccl_ep import Group, routers
-from jax_uccl_ep.extend import Capacity, DispatchOptions, Spec, checks
+from jax_uccl_ep.extend import Capacity, DispatchOptions, Spec, checks, group_for, mesh_axes
 
 Router = Callable[..., routers.Choice]
 GroupedMatmul = Callable[[Any, jax.Array, jax.Array], jax.Array]
@@ -60,7 +60,24 @@ class Config:
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> "Config":
-        return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
+        """Picks the options from `values`, and resolves the group and any logical axis names."""
+        options = {field.name: values[field.name] for field in dataclasses.fields(cls)}
+        group = options["group"] = group_for("MoE", values["group"], values["axis_name"])
+
+        def resolved(names: Any, taken: Axes = ()) -> Any:
+            axes = mesh_axes(group.mesh, names, taken)
+            return names if axes == checks.axis_names(names) else axes
+
+        tensor = options["tensor_axis"] = resolved(values["tensor_axis"], group.axes)
+        tensor_axes = checks.axis_names(tensor)
+        options["fsdp_axis"] = resolved(values["fsdp_axis"], group.axes + tensor_axes)
+        options["batch_axis"] = resolved(values["batch_axis"], tensor_axes)
+        if isinstance(spec := values["token_spec"], jax.P):
+            entries: list[Any] = []
+            for names in spec.partitions:
+                entries.append(resolved(names, sum(map(checks.axis_names, entries), ())) or None)
+            options["token_spec"] = spec.update(partitions=entries)
+        return cls(**options)
 
     def __post_init__(self) -> None:
         capacity = "worst_case" if self.capacity is None else self.capacity
@@ -114,12 +131,6 @@ class Config:
     def has_bias(self) -> bool:
         return isinstance(self.router, routers.Sigmoid)
 
-    def require_bias(self) -> None:
-        if not self.has_bias:
-            raise ValueError(
-                f"MoE.update_bias: only a Sigmoid router has a bias, and this is {self.router!r}"
-            )
-
     @property
     def bias(self) -> Parameter:
         return Parameter((self.num_experts,), Spec(((),)))
@@ -156,6 +167,13 @@ class Config:
     def zero_bias(self) -> jax.Array:
         sharding = self.bias.sharding(self.group.mesh)
         return jnp.zeros(self.bias.shape, jnp.float32, device=sharding)
+
+
+def require_bias(router: Router) -> None:
+    if not isinstance(router, routers.Sigmoid):
+        raise ValueError(
+            f"MoE.update_bias: only a Sigmoid router has a bias, and this is {router!r}"
+        )
 
 
 def with_auto_axes(function: Callable[..., Any], mesh: Any, spec: Spec) -> Callable[..., Any]:

@@ -84,7 +84,7 @@ def _capacity(config: Config, slots: int) -> Capacity:
     # A second round is costly on a GPU, where the host must read the loop count. On a CPU, spare
     # rows are the greater cost.
     ranks = config.group.size
-    times = min(ranks, 2) if config.group.mesh.devices.flat[0].platform == "cpu" else ranks
+    times = min(ranks, 2) if config.group.platform == "cpu" else ranks
     return _aligned(config, min(times * slots, _SPARE_ROWS))
 
 

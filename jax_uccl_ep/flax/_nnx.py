@@ -21,14 +21,16 @@ class MoE(nnx.Module):
         expert(x) = (silu(x @ w_gate[e]) * (x @ w_up[e])) @ w_down[e]
 
     It never drops a token. It takes global arrays of any leading shape, or one rank's inside
-    `shard_map`. Its parameters are made sharded, and carry that sharding as metadata.
+    `shard_map`. Its parameters are made sharded, and carry that sharding as metadata. Wherever it
+    takes the name of a mesh axis, it also takes a name from Flax's `logical_axis_rules`.
 
     Args:
       hidden: H, the width of a token.
       intermediate: I, the width inside an expert.
       num_experts: E, the number of experts, a multiple of the group's size.
       top_k: K, the number of experts that each token is sent to.
-      group: The ranks that hold the experts.
+      group: The ranks that hold the experts, as for `ep.dispatch`.
+      axis_name: As for `ep.dispatch`. The mesh is that of the context in which the layer is made.
       rngs: The random keys that initialise the parameters.
       router: One of `ep.routers`, or any hashable function like them. A `Sigmoid` gives the layer a
         balancing `bias`.
@@ -69,7 +71,8 @@ class MoE(nnx.Module):
         num_experts: int,
         top_k: int,
         *,
-        group: ep.Group,
+        group: ep.Group | _config.AxisName = None,
+        axis_name: _config.AxisName = None,
         rngs: nnx.Rngs,
         router: _config.Router = _config.DEFAULT_ROUTER,
         shared_intermediate: int = 0,
@@ -91,10 +94,11 @@ class MoE(nnx.Module):
         self._architecture: str | None = None
         self.hidden, self.intermediate = hidden, intermediate
         self.num_experts, self.top_k = num_experts, top_k
-        self.group = group
+        self.group = config.group
 
         def metadata(parameter: _config.Parameter) -> dict[str, Any]:
-            return {"out_sharding": parameter.names, "mesh": group.mesh, "eager_sharding": False}
+            mesh = config.group.mesh
+            return {"out_sharding": parameter.names, "mesh": mesh, "eager_sharding": False}
 
         for name, parameter in config.parameters.items():
             value = config.draw(parameter, kernel_init, rngs.params())
@@ -123,5 +127,5 @@ class MoE(nnx.Module):
           counts: `aux.counts`, summed over the step's microbatches. L stacked layers have L rows.
           rate: The size of the step.
         """
-        self._config.require_bias()
+        _config.require_bias(self._config.router)
         self.bias.set_value(ep.routers.update_bias(self.bias[...], counts, rate))

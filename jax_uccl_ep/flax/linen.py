@@ -20,7 +20,9 @@ _STATE = "balancing"
 class MoE(nn.Module):
     """The Linen form of `jax_uccl_ep.flax.MoE`, which describes the options.
 
-    It takes global arrays. Its parameters have the same names, and are boxed in `nn.Partitioned`.
+    It takes global arrays. Its parameters have the same names, and are boxed in `nn.Partitioned`,
+    with any logical axis names that the layer was given. It looks for its mesh and the rules for
+    those names each time that it is called.
     A `Sigmoid` router's `bias` is in the collection "balancing".
     """
 
@@ -29,7 +31,8 @@ class MoE(nn.Module):
     num_experts: int
     top_k: int
     _: dataclasses.KW_ONLY
-    group: ep.Group
+    group: ep.Group | _config.AxisName = None
+    axis_name: _config.AxisName = None
     router: _config.Router = _config.DEFAULT_ROUTER
     shared_intermediate: int = 0
     tensor_axis: _config.AxisName = None
@@ -51,9 +54,17 @@ class MoE(nn.Module):
     ) -> tuple[jax.Array, _layer.Aux]:
         """Returns the outputs and an `Aux`, for the same arguments as the NNX layer takes."""
         config = _config.Config.among(vars(self))
+        # `nn.logical_to_mesh` replicates along a name that has no rule, as the mesh's own have not.
+        given = {
+            config.group.axes: self.axis_name or self.group,
+            config.tensor_axes: self.tensor_axis,
+            config.fsdp_axes: self.fsdp_axis,
+        }
+        logical = {axes: name for axes, name in given.items() if axes and isinstance(name, str)}
 
         def draw(parameter: _config.Parameter, key: jax.Array) -> Any:
-            return nn.Partitioned(config.draw(parameter, self.kernel_init, key), parameter.names)
+            names: Any = tuple(map(logical.get, parameter.spec.axes, parameter.names))
+            return nn.Partitioned(config.draw(parameter, self.kernel_init, key), names)
 
         params = {}
         for name, parameter in config.parameters.items():
@@ -66,6 +77,6 @@ class MoE(nn.Module):
 
     def update_bias(self, counts: jax.Array, rate: Any = 1e-3) -> None:
         """Moves the bias as the NNX layer does. The collection "balancing" must be mutable."""
-        _config.Config.among(vars(self)).require_bias()
+        _config.require_bias(self.router)
         bias = ep.routers.update_bias(self.get_variable(_STATE, "bias"), counts, rate)
         self.put_variable(_STATE, "bias", bias)

@@ -62,7 +62,9 @@ def test_tutorial_in_two_processes_over_tcp(tmp_path):
         assert_prints_in_order(output, [f"[{process}] {line}" for line in promised_lines(code)])
 
 
-@pytest.mark.parametrize("documented", [ep.Group, ep.dispatch, ep.moe, ep.routers.Softmax])
+@pytest.mark.parametrize(
+    "documented", [ep.Group, ep.shared_group, ep.dispatch, ep.moe, ep.routers.Softmax]
+)
 def test_docstring(documented):
     names = {"jax": jax, "jnp": jnp, **vars(ep)}
     test = doctest.DocTestParser().get_doctest(documented.__doc__, names, "docstring", None, None)

@@ -30,7 +30,10 @@ def planned():
 @pytest.mark.parametrize(
     ("changes", "kind", "message"),
     [
-        ({"group": None}, TypeError, "group must be a Group, got NoneType"),
+        ({"group": 4}, TypeError, "group must be a Group or the name of an axis, got int"),
+        ({"group": None}, ValueError, "there is no mesh in which to look for the expert axis"),
+        ({"group": "expert", "axis_name": "expert"}, TypeError, "but not in both"),
+        ({"axis_name": "data"}, ValueError, "axis_name is 'data', but the group is Group(axes="),
         ({"x": X[:4]}, ValueError, "x must have shape [8, H] to match expert_ids, got [4, 4]"),
         ({"x": {"scale": X[:, 0]}}, ValueError, "x['scale'] must have shape [8, H]"),
         ({"x": {}}, ValueError, "at least one array"),

@@ -126,7 +126,7 @@ template <typename Data>
 void add_records(Call& call, const Operation& operation, const Data& data) {
   const bool has_plan = call.kind != Call::kDispatch || call.waits();
   const auto layout_address = reinterpret_cast<uintptr_t>(operation.plan.layout);
-  if (has_plan && operation.plan.layout_words != layout_words(call.layout, call.shape)) {
+  if (has_plan && operation.plan.layout_words < layout_words(call.layout, call.shape)) {
     throw failures::small_scratch();
   }
   if (layout_address % kAlignment != 0)

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 from jax._src import core, distributed, xla_bridge
+from jax._src import mesh as meshes
+from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
 # An older XLA:CPU converts a whole bfloat16 array to float32 to slice or update a part of it.
@@ -35,6 +37,60 @@ def pallas_knows_the_gpu() -> bool:
 
 def is_tracing() -> bool:
     return not core.trace_state_clean()
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Hides the enclosing transforms, under which an eager operation may launch its program."""
+    axis_env = core.trace_ctx.axis_env
+    core.trace_ctx.set_axis_env(core.top_axis_env)
+    try:
+        with core.eval_context():
+            yield
+    finally:
+        core.trace_ctx.set_axis_env(axis_env)
+
+
+def entered_mesh() -> jax.sharding.Mesh:
+    """Returns the mesh of the enclosing `with mesh:`, or an empty one."""
+    return meshes.thread_resources.env.physical_mesh
+
+
+class BeforeLaunch:
+    """A step that an executable runs before its first launch. It may be run again."""
+
+    def __call__(self) -> None:
+        raise NotImplementedError
+
+
+def intercept_compilation(prepare: Callable[[Any, tuple[Any, ...]], tuple[Any, list[Any]]]) -> None:
+    """Has `prepare(module, devices)` give the module to compile, and its `BeforeLaunch` steps.
+
+    JAX has no public way to learn a program's devices inside `shard_map`, or to act before a
+    launch. The steps travel in the list of objects that an executable keeps alive. Once a function
+    has been launched, later launches bypass Python, and so cost no more than before.
+    """
+    from_hlo, launch = pxla.UnloadedMeshExecutable.from_hlo, pxla.ExecuteReplicated.__call__
+
+    def prepared_from_hlo(name: str, hlo: Any, *args: Any, **kwargs: Any) -> Any:
+        if devices := tuple(kwargs.get("device_list") or ()):
+            hlo, steps = prepare(hlo, devices)
+            kwargs["keepalive"] = [*kwargs["keepalive"], *steps]
+        return from_hlo(name, hlo, *args, **kwargs)
+
+    def prepared_launch(self: Any, *args: Any) -> Any:
+        for kept in self.keepalive:
+            if isinstance(kept, BeforeLaunch):
+                kept()
+        return launch(self, *args)
+
+    setattr(pxla.UnloadedMeshExecutable, "from_hlo", staticmethod(prepared_from_hlo))  # noqa: B010
+    setattr(pxla.ExecuteReplicated, "__call__", prepared_launch)  # noqa: B010
+
+
+def forget_fast_launches() -> None:
+    """Sends each jitted function's next launch through Python. Nothing is compiled again."""
+    _jax.PjitFunctionCache.clear_all()
 
 
 def spmd_vmapped_axes() -> frozenset[str]:

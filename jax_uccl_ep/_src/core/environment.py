@@ -3,19 +3,25 @@
 import difflib
 import os
 import re
+from typing import Any
 
 from jax_uccl_ep._src.core import checks
 from jax_uccl_ep._src.core.extension import native
 
 PREFIX = "JAX_UCCL_EP_"
+# Shared groups take these options of `Group` from variables. The last five are integers.
+_GROUP_OPTIONS = (
+    *("BACKEND", "TRANSPORT", "TIMEOUT"),
+    *("BUFFER_BYTES", "LANES", "MAX_BLOCKS", "PROXY_THREADS", "RANKS_PER_HOST"),
+)
 NAMES = (
     *("CPU_KERNELS", "FIRST_COUNT", "INTERFACE", "PEER_ACCESS", "SHUFFLE_SEED", "SILENCE"),
     *("NICS", "GID_INDEX", "MTU", "TRAFFIC_CLASS", "SERVICE_LEVEL", "PKEY_INDEX", "ACK_TIMEOUT"),
     *("QUEUE_PAIRS", "BYTES_IN_FLIGHT", "GPUDIRECT", "DMABUF", "ALWAYS_FLUSH"),
     *("SIMT_BLOCK_WARPS", "SIMT_ORDER", "SIMT_RESIDENT_BLOCKS", "SIMT_SEED", "SIMT_WARP_SIZE"),
     *("TUNED", "TUNE_API_KEY"),
+    *(f"SHARED_{option}" for option in _GROUP_OPTIONS),
 )
-_GROUP_OPTIONS = ("BACKEND", "BUFFER_BYTES", "LANES", "PROXY_THREADS", "TIMEOUT", "TRANSPORT")
 # Kubernetes sets such variables for every Service, and a Service may be named jax-uccl-ep.
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT(_\d+_(TCP|UDP|SCTP).*)?)")
 
@@ -44,7 +50,10 @@ def _suggest(variable: str) -> str:
     unknown = f"{variable} is set, but jax_uccl_ep has no such variable."
     suffix = variable.upper().removeprefix(PREFIX)
     if suffix in _GROUP_OPTIONS:
-        return f"{unknown} It is an option of the group: Group(..., {suffix.lower()}=...)."
+        return (
+            f"{unknown} It is an option of the group: Group(..., {suffix.lower()}=...). For shared "
+            f"groups, set {shared_variable(suffix)}."
+        )
     for name in difflib.get_close_matches(suffix, NAMES, 1, 0.7):
         return f"{unknown} Did you mean {PREFIX}{name}?"
     return f"{unknown} After {PREFIX} it knows {', '.join(sorted(NAMES))}."
@@ -77,6 +86,32 @@ def _bounded(name: str, default: int, low: int, high: int) -> int:
 
 def _choice(name: str, *choices: str) -> str:
     return checks.one_of(PREFIX + name, text(name) or choices[0], list(choices))
+
+
+def shared_variable(option: str) -> str:
+    return f"{PREFIX}SHARED_{option.upper()}"
+
+
+def shared_options() -> dict[str, Any]:
+    """Returns the options of `Group` that variables set for shared groups."""
+    options: dict[str, Any] = {}
+    for option in map(str.lower, _GROUP_OPTIONS):
+        if not (value := os.environ.get(variable := shared_variable(option))):
+            continue
+        if option in ("backend", "transport"):
+            options[option] = value
+        elif option == "timeout":
+            options[option] = _parse_number(variable, value)
+        else:
+            options[option] = parse_integer(variable, value)
+    return options
+
+
+def _parse_number(where: str, value: str) -> float:
+    try:
+        return float(value)
+    except ValueError:
+        raise ValueError(f"{where} must be a number, got {value!r}") from None
 
 
 def first_count() -> int:

@@ -18,7 +18,8 @@ def vendor_of(device: Any) -> str | None:
     if device.platform not in ("gpu", *VENDORS):
         return None
     # JAX calls both platforms "gpu", and a compile-only device shows its vendor only in its kind.
-    described = f"{device.platform} {device.client.platform_version} {device.device_kind}".lower()
+    version = device.client.platform_version if hasattr(device, "client") else ""
+    described = f"{device.platform} {version} {device.device_kind}".lower()
     words = {"cuda": "cuda", "nvidia": "cuda", "rocm": "rocm", "amd": "rocm"}
     return next((vendor for word, vendor in words.items() if word in described), None)
 

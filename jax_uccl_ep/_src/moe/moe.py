@@ -19,8 +19,10 @@ from jax_uccl_ep._src.ops.dispatch import Request, checked_request
 from jax_uccl_ep._src.ops.options import Capacity, CapacityFactor, DispatchOptions
 from jax_uccl_ep._src.ops.placement import Placement, Spec
 from jax_uccl_ep._src.ops.routing import Routing
-from jax_uccl_ep._src.runtime.group import Group, require_open
+from jax_uccl_ep._src.runtime.group import Group
 from jax_uccl_ep._src.runtime.jit_cache import WeakFunction, cached_jit
+from jax_uccl_ep._src.runtime.shared import group_for
+from jax_uccl_ep._src.topology.axes import AxisName
 
 ExpertFn = Callable[[Any, Any, Routing], jax.Array]
 DEFAULT_CAPACITY = CapacityFactor(1.25)
@@ -33,7 +35,8 @@ def moe(
     expert_fn: ExpertFn,
     params: Any,
     *,
-    group: Group,
+    group: Group | AxisName | None = None,
+    axis_name: AxisName | None = None,
     num_experts: int,
     capacity: Capacity = DEFAULT_CAPACITY,
     param_specs: Any = None,
@@ -62,7 +65,8 @@ def moe(
         communicate over other mesh axes. As in `lax.scan`, a function's trace is reused, with what
         it closed over then. Any other callable is traced on each call.
       params: A pytree of arrays that lead with all E experts, or a rank's inside `shard_map`.
-      group: The ranks that hold the experts.
+      group: The ranks that hold the experts, as for `dispatch`.
+      axis_name: As for `dispatch`.
       num_experts: E, the number of experts, a multiple of the group's size.
       capacity: C, the rows per rank, as for `dispatch`. Less saves memory, and more saves rounds.
       param_specs: For global arrays: a `PartitionSpec`, or a prefix of `params` made of them, that
@@ -86,10 +90,11 @@ def moe(
       >>> y.tolist()
       [[3.0], [3.0], [3.0], [3.0]]
     """
+    group = group_for("moe", group, axis_name)
     options = DispatchOptions.among(locals(), on_overflow="drop")
     if not callable(expert_fn):
         raise TypeError(f"moe: expert_fn must be callable, got {type(expert_fn).__name__}")
-    specs = _checked_specs(require_open("moe", group), param_specs, params)
+    specs = _checked_specs(group, param_specs, params)
     inside_experts = {a for spec in specs for axes in spec.axes[1:] for a in axes}
     request, ids, values = checked_request("moe", options, x, expert_ids, weights, inside_experts)
     if request.placement.token_axes is None and param_specs is not None:

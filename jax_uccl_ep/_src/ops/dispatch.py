@@ -27,6 +27,7 @@ from jax_uccl_ep._src.ops.primitive import array_type, define_exchange
 from jax_uccl_ep._src.ops.routing import ROUTING_NAME, Routing, Scheme, split_plan
 from jax_uccl_ep._src.runtime.group import Group
 from jax_uccl_ep._src.runtime.jit_cache import cached_jit
+from jax_uccl_ep._src.topology.axes import AxisName
 
 
 def dispatch(
@@ -34,7 +35,8 @@ def dispatch(
     expert_ids: jax.Array | np.ndarray,
     weights: jax.Array | np.ndarray | None = None,
     *,
-    group: Group,
+    group: Group | AxisName | None = None,
+    axis_name: AxisName | None = None,
     num_experts: int,
     capacity: Capacity,
     on_overflow: Literal["error", "drop"] = "error",
@@ -61,7 +63,9 @@ def dispatch(
       x: `[..., H]` tokens, or a pytree of such arrays. Integer leaves have no gradient.
       expert_ids: `[..., K]` integers in `[-1, num_experts)`. An id of -1 means no expert.
       weights: `[..., K]` floats, by which `combine` multiplies. None means ones.
-      group: The ranks that hold the experts.
+      group: The ranks that hold the experts: a `Group`, or the name of an axis as for `axis_name`.
+      axis_name: The expert axis of the context's mesh, whose `shared_group` is then used. It may be
+        a tuple, or one of Flax's logical axis names. By default "expert", or the mesh's only axis.
       num_experts: E, the number of experts, a multiple of the group's size.
       capacity: C, the rows per rank: an int, "worst_case" (enough if no token repeats an id), or a
         `CapacityFactor`.
@@ -97,7 +101,8 @@ def dispatch_start(
     expert_ids: jax.Array | np.ndarray,
     weights: jax.Array | np.ndarray | None = None,
     *,
-    group: Group,
+    group: Group | AxisName | None = None,
+    axis_name: AxisName | None = None,
     num_experts: int,
     capacity: Capacity,
     on_overflow: Literal["error", "drop"] = "error",

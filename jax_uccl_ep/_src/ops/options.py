@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec
 
 from jax_uccl_ep._src.core import checks, fp8
 from jax_uccl_ep._src.ops.routing import MODES
-from jax_uccl_ep._src.runtime.group import Group, require_experts, require_open
+from jax_uccl_ep._src.runtime.group import require_experts
+from jax_uccl_ep._src.runtime.shared import group_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,8 @@ Capacity = int | Literal["worst_case"] | CapacityFactor
 class DispatchOptions:
     """The keyword arguments of `dispatch`, which describes them, as one value."""
 
-    group: Group
+    group: Any = None  # It is a `Group` once checked.
+    axis_name: Any = None
     num_experts: int
     capacity: Capacity
     on_overflow: str = "error"
@@ -50,13 +52,16 @@ class DispatchOptions:
 
     def checked(self, where: str) -> Self:
         """Returns the options in canonical form, or raises an error that starts with `where`."""
+        group = group_for(where, self.group, self.axis_name)
         align = checks.integer(f"{where}: align", self.align)
         _check_capacity(f"{where}: capacity", self.capacity, align)
         checks.one_of(f"{where}: on_overflow", self.on_overflow, ["error", "drop"])
         checks.one_of(f"{where}: mode", self.mode, MODES)
         return dataclasses.replace(
             self,
-            num_experts=require_experts(where, self.num_experts, require_open(where, self.group)),
+            group=group,
+            axis_name=None,
+            num_experts=require_experts(where, self.num_experts, group),
             align=align,
             wire_dtype=fp8.checked_wire(f"{where}: wire_dtype", self.wire_dtype),
             zero_padding=checks.flag(f"{where}: zero_padding", self.zero_padding),

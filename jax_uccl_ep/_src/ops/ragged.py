@@ -26,6 +26,7 @@ from jax_uccl_ep._src.ops.slices import Slices, Transfers
 from jax_uccl_ep._src.runtime import faults
 from jax_uccl_ep._src.runtime.group import Group, require_open
 from jax_uccl_ep._src.runtime.jit_cache import cached_jit
+from jax_uccl_ep._src.runtime.shared import shared_group
 
 _WHERE = "ragged_all_to_all"
 _INDEX_NAMES = ("input_offsets", "send_sizes", "output_offsets", "recv_sizes")
@@ -101,7 +102,7 @@ def _checked_group(here: Placement, axes: tuple[str, ...], group: Group | None) 
             f"{_WHERE}: axis_name must be among the axes {here.mesh.manual_axes} that an enclosing "
             f"shard_map has made manual, got {axes}"
         )
-    group = require_open(_WHERE, group)
+    group = shared_group(here.mesh, axes) if group is None else require_open(_WHERE, group)
     if (group.axes, group.mesh.shape_tuple) != (axes, here.mesh.shape_tuple):
         raise ValueError(
             f"{_WHERE}: expected a group on the axes {axes} of the mesh {dict(here.mesh.shape)}, "

@@ -54,8 +54,8 @@ class Scheme:
 
     def layout_words(self, tokens: int) -> int:
         """Returns the size of the layout that a dispatch leaves for later calls."""
-        on_device = self.group._backend.on_device
-        return self.group._layout.layout_words(tokens, self.num_experts) if on_device else 0
+        layout, on_device = self.group._scratch_layout, self.group._backend.on_device
+        return layout.layout_words(tokens, self.num_experts) if on_device else 0
 
     def require_fit(
         self,

@@ -14,6 +14,8 @@ from jax_uccl_ep._src.runtime.connection import Connection, make_runtime
 from jax_uccl_ep._src.runtime.rendezvous import Rendezvous
 from jax_uccl_ep._src.runtime.settings import Settings
 
+_LOCAL_RANKS_PLANNED = 8  # See `NativeBackend.scratch_layout_for_any_hosts`.
+
 
 class Backend(abc.ABC):
     has_stages: bool  # Whether an exchange can be started now and finished later.
@@ -34,6 +36,14 @@ class Backend(abc.ABC):
     def describe(self, connection: Connection | None) -> Iterator[str]:
         """Yields the lines of `Group.describe` that follow the title."""
 
+    def scratch_layout_for_any_hosts(self) -> native.BufferLayout:
+        """Returns a layout by which to size a program's arrays before the hosts are known."""
+        return self.planned_layout()
+
+    def scratch_suffices(self, layout: native.BufferLayout) -> bool:
+        """Returns whether arrays of those sizes are enough for a group with this layout."""
+        return True
+
     def require_fit(  # noqa: B027  # A backend with no limits has nothing to check.
         self, where: str, layout: native.BufferLayout, arrays: int, record_bytes: int
     ) -> None:
@@ -53,6 +63,26 @@ class NativeBackend(Backend):
         size, per_node = self.settings.ranks.size, self.settings.ranks_per_node
         nodes = [[rank // per_node for rank in range(size)]]
         return bootstrap.make_layout(self.settings, self.kernels, per_node < size, nodes)
+
+    def scratch_layout_for_any_hosts(self) -> native.BufferLayout:
+        """Only the GPU kernels' sizes depend on the hosts, through sources times local ranks.
+
+        A node of two beside nodes of one has the most sources. With as many local ranks as planned
+        here, that covers nodes of any sizes up to that number, and larger ones of similar sizes.
+        """
+        ranks = range(self.settings.ranks.size)
+        most = min(self.settings.ranks_per_node, len(ranks) - 1, _LOCAL_RANKS_PLANNED)
+        if most < 2:
+            return self.planned_layout()
+        nodes = [[max(rank + 1 - local_ranks, 0) for rank in ranks] for local_ranks in (2, most)]
+        return self.settings.layout(True, nodes=nodes, on_gpus=self.kernels in devices.VENDORS)
+
+    def scratch_suffices(self, layout: native.BufferLayout) -> bool:
+        def scratch(layout: native.BufferLayout) -> int:
+            experts, options = self.settings.ranks.size, {"forwarded": True, "dispatch": True}
+            return layout.scratch_bytes(1, 1, experts, 1, on_device=self.on_device, **options)
+
+        return scratch(layout) <= scratch(self.scratch_layout_for_any_hosts())
 
     def connect(self, rendezvous: Rendezvous) -> Connection:
         return bootstrap.Bootstrap(self.settings, self.kernels, rendezvous).run()
@@ -119,4 +149,4 @@ class XlaBackend(Backend):
 def choose(name: str, settings: Settings) -> Backend:
     if checks.one_of("Group: backend", name, ["auto", "simt", "xla"]) == "xla":
         return XlaBackend(settings)
-    return NativeBackend(settings, devices.kernels_for(name, settings.ranks.devices[0]))
+    return NativeBackend(settings, devices.kernels_for(name, settings.ranks.device))

@@ -28,7 +28,7 @@ class Group:
     Making a group is collective, and is done outside `jit`. Each slice of the mesh along `axis` is
     an independent set of R ranks. Of E experts, rank r owns `r * E/R` up to `(r + 1) * E/R`. A
     group is hashable, so it can be a static argument or a module attribute. It stays open until
-    `close()`.
+    `close()`. Code that has only a mesh, or runs while tracing, can use `shared_group` instead.
 
     An error that `check()` has not raised is raised by `close()`, or on leaving the `with` block.
     If the process ends first, its exit status is nonzero.
@@ -62,7 +62,7 @@ class Group:
       allgather: Replaces `jax.distributed` for the set-up. It takes this process's bytes and
         returns those of all the mesh's processes.
       connect: If False, nothing is allocated or connected: programs trace and compile, but cannot
-        run.
+        run. The mesh may then be an `AbstractMesh`, and `describe()` says what a rank would need.
 
     Example:
       >>> mesh = jax.make_mesh((2, 4), ("data", "expert"))
@@ -73,7 +73,7 @@ class Group:
 
     def __init__(
         self,
-        mesh: jax.sharding.Mesh,
+        mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh,
         axis: str | tuple[str, ...],
         *,
         backend: Literal["auto", "simt", "xla"] = "auto",
@@ -92,9 +92,16 @@ class Group:
         allgather: AllGather | None = None,
         connect: bool = True,
     ) -> None:
-        if compat.is_tracing():
-            raise ValueError("Group: make the group outside jit and other transforms")
+        if connect and compat.is_tracing():
+            raise ValueError(
+                "Group: make the group outside jit and other transforms, or use shared_group"
+            )
         self._ranks = Ranks.of(mesh, axis)
+        if connect and self._ranks.is_abstract:
+            raise TypeError(
+                "Group: an AbstractMesh has no devices to connect: pass a Mesh or connect=False, "
+                "or use shared_group"
+            )
         self._settings = Settings(
             ranks=self._ranks,
             name=name,
@@ -112,7 +119,7 @@ class Group:
         )
         self._key = self._settings.key
         self._backend = backends.choose(backend, self._settings)
-        sites.register_pass(self._ranks.devices[0])
+        sites.register_pass(self._ranks.device)
         self._was_closed = False
         # Jitted functions that refer to this group. A global cache would keep it alive for ever.
         self._jit_cache: dict[Any, Any] = {}
@@ -120,25 +127,31 @@ class Group:
         self._lifetime: lifetime.Lifetime | None = None
         if not connect:
             environment.validate()
-            self._layout = self._backend.planned_layout()
+            self._layout = self._scratch_layout = self._backend.planned_layout()
             return
         if self._key in lifetime.open_groups:
             raise ValueError(
                 f"Group: a group named {name!r} is already open on this mesh and axis: close it, "
                 f"or pass another name="
             )
-        rendezvous = Rendezvous(self._ranks, self._settings.timeout, allgather)
-        marker_program(mesh)  # It is compiled first, so that an interrupt leaves nothing open.
+        rendezvous = Rendezvous(self._settings, allgather)
+        marker_program(self.mesh)  # It is compiled first, so that an interrupt leaves nothing open.
         self._connection = self._backend.connect(rendezvous)
-        self._layout = self._connection.layout
+        # A program's arrays are sized by the second, which differs only in a shared group.
+        self._layout = self._scratch_layout = self._connection.layout
         self._lifetime = lifetime.Lifetime(self._connection.runtime, self._settings)
         if _logger.isEnabledFor(logging.INFO):
             _logger.info("Opened %s", self.describe())
 
     @property
-    def mesh(self) -> jax.sharding.Mesh:
-        """The mesh that the group was made on."""
+    def mesh(self) -> Any:
+        """The `Mesh` or `AbstractMesh` that the group was made on."""
         return self._ranks.mesh
+
+    @property
+    def platform(self) -> str:
+        """The platform of the mesh's devices, such as "cpu" or "gpu"."""
+        return self._ranks.platform
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -193,6 +206,10 @@ class Group:
         with live.tracer.trace(path):
             yield
             live.wait_for_programs()
+
+    def _note_fault(self, fault: list[int]) -> None:
+        if self._lifetime is not None:
+            self._lifetime.faults.note(fault)
 
     def _require_connected(self, method: str) -> lifetime.Lifetime:
         if self._lifetime is None:

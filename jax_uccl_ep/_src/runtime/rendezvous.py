@@ -12,7 +12,7 @@ import jax
 
 from jax_uccl_ep._src.core import compat
 from jax_uccl_ep._src.core.errors import CommunicationError
-from jax_uccl_ep._src.topology.ranks import Ranks
+from jax_uccl_ep._src.runtime.settings import SHARED_NAME, Settings
 
 AllGather = Callable[[bytes], Sequence[bytes]]
 
@@ -20,17 +20,23 @@ AllGather = Callable[[bytes], Sequence[bytes]]
 _LEAST_TIMEOUT = 60.0
 _REMINDER_SECONDS = 20.0
 _logger = logging.getLogger("jax_uccl_ep")
-_phases_done: collections.Counter[tuple[int, ...]] = collections.Counter()  # By set of processes.
+_phases_done: collections.Counter[str] = collections.Counter()  # By `Rendezvous._topic`.
 
 
 class Rendezvous:
     """Runs phases of the set-up in step with the other processes that have a device in the mesh."""
 
-    def __init__(self, ranks: Ranks, timeout: float, allgather: AllGather | None) -> None:
-        self._processes = tuple(sorted({device.process_index for device in ranks.devices}))
+    def __init__(self, settings: Settings, allgather: AllGather | None) -> None:
+        self._processes = tuple(sorted({device.process_index for device in settings.ranks.devices}))
         if jax.process_index() not in self._processes:
             raise ValueError(f"Group: process {jax.process_index()} has no device in the mesh")
-        self._timeout = max(timeout, _LEAST_TIMEOUT)
+        self._timeout = max(settings.timeout, _LEAST_TIMEOUT)
+        # Processes make their own groups in one order, so a group that differs is an error at once.
+        # Threads may launch the first programs of shared groups in any order.
+        self._topic, self._task = f"{hash(self._processes):x}", "make a Group"
+        if settings.name == SHARED_NAME:
+            self._topic = settings.key
+            self._task = f"launch a program that uses {settings.title(closed=False)}"
         self._allgather = self._over_coordinator if allgather is None else allgather
 
     def run_phase(self, step: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
@@ -72,7 +78,7 @@ class Rendezvous:
                 "Group: the mesh spans processes, so call jax.distributed.initialize() first, "
                 "or pass allgather="
             )
-        phase, me = _phases_done[self._processes], jax.process_index()
+        phase, me = _phases_done[self._topic], jax.process_index()
         store.key_value_set_bytes(self._key(phase, me), message)
         deadline = time.monotonic() + self._timeout
         try:
@@ -81,13 +87,13 @@ class Rendezvous:
             with contextlib.suppress(RuntimeError):
                 store.key_value_delete(self._key(phase, me))
             raise
-        _phases_done[self._processes] += 1
+        _phases_done[self._topic] += 1
         if phase > 0:  # Every process has begun this phase, so all have read the previous message.
             store.key_value_delete(self._key(phase - 1, me))
         return messages
 
     def _key(self, phase: int, process: int) -> str:
-        return f"jax_uccl_ep/{hash(self._processes):x}/{phase}/{process}"
+        return f"jax_uccl_ep/{self._topic}/{phase}/{process}"
 
     def _fetch(self, store: Any, phase: int, process: int, deadline: float) -> bytes:
         remind_at = time.monotonic() + _REMINDER_SECONDS
@@ -98,12 +104,12 @@ class Rendezvous:
                 if "DEADLINE_EXCEEDED" not in str(error):
                     raise CommunicationError(f"lost JAX's coordinator: {error}") from None
             if time.monotonic() > remind_at:
-                _logger.warning("Group is waiting for process %d to make the same group", process)
+                _logger.warning("Group is waiting for process %d to %s", process, self._task)
                 remind_at = float("inf")
             if time.monotonic() > deadline:
                 raise CommunicationError(
-                    f"timed out after {self._timeout:g} s waiting for process {process} to make a "
-                    f"Group"
+                    f"timed out after {self._timeout:g} s waiting for process {process} to "
+                    f"{self._task}"
                 )
 
 

@@ -10,6 +10,7 @@ from jax_uccl_ep._src.topology.fabric.options import RdmaOptions
 from jax_uccl_ep._src.topology.ranks import Ranks
 
 TRANSPORTS = ("auto", "tcp", "verbs", "efa")
+SHARED_NAME = "(shared)"  # Shared groups have this name.
 
 # Direct rings are fastest while they stay in the cache. Network rings must cover a round trip.
 _DEFAULT_BYTES_PER_DIRECT_PEER = 2 << 20

@@ -15,12 +15,12 @@ from jax import lax
 class Ranks:
     """A slice is one set of ranks along `axes`. A device's position is `slice * size + rank`."""
 
-    mesh: jax.sharding.Mesh
+    mesh: Any  # A `Mesh`, or an `AbstractMesh` if nothing is to be connected.
     axes: tuple[str, ...]
 
     @classmethod
     def of(cls, mesh: Any, axis: Any) -> "Ranks":
-        if not isinstance(mesh, jax.sharding.Mesh):
+        if not isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
             raise TypeError(f"Group: mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
         axes = (axis,) if isinstance(axis, str) else axis
         if not isinstance(axes, tuple) or not all(isinstance(name, str) for name in axes):
@@ -45,13 +45,30 @@ class Ranks:
 
     @property
     def devices(self) -> list[Any]:
-        """The mesh's devices, in order of position."""
+        """The mesh's devices, in order of position. An abstract mesh has none."""
+        if self.is_abstract:
+            return []
         permutation = [self.mesh.axis_names.index(name) for name in self._order]
         return list(self.mesh.devices.transpose(permutation).flat)
 
     @property
+    def is_abstract(self) -> bool:
+        return isinstance(self.mesh, jax.sharding.AbstractMesh)
+
+    @property
+    def device(self) -> Any:
+        """A device of the mesh's kind. For an abstract mesh that names none, JAX's default."""
+        if not self.is_abstract:
+            return self.mesh.devices.flat[0]
+        if (abstract := self.mesh.abstract_device) is None:
+            return jax.local_devices()[0]
+        # A real GPU tells its vendor, which the name of its kind may not.
+        real = jax.local_devices() if abstract.platform == "gpu" else []
+        return next((d for d in real if d.device_kind == abstract.device_kind), abstract)
+
+    @property
     def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+        return self.device.platform
 
     @property
     def launches_overlap(self) -> bool:

@@ -72,7 +72,7 @@ def _custom_call(name: str, target: str) -> Primitive:
 
 def _is_forwarded(backend: NativeBackend, scheme: Scheme, tokens: int) -> bool:
     """Returns whether the call's inter-node tokens go through forwarders (high-throughput mode)."""
-    if not scheme.group._layout.has_forwarders:
+    if not scheme.group._scratch_layout.has_forwarders:
         return False
     if scheme.mode != "auto":
         return scheme.mode == "high_throughput"
@@ -100,7 +100,7 @@ def lower(
     # An exchange has at most one of these parameters, so they share an attribute.
     option = params.get("drop") or params.get("scalars") or params.get("scales", 0)
     forwarded = _is_forwarded(backend, scheme, tokens)
-    scratch_bytes = group._layout.scratch_bytes(
+    scratch_bytes = group._scratch_layout.scratch_bytes(
         tokens,
         top_k,
         scheme.num_experts,
@@ -155,7 +155,7 @@ def lower_ragged(
         [operand, output, table, fault],
         [ShapedArray(output.shape, output.dtype)],
         for_gpu=for_gpu,
-        scratch_bytes=group._layout.ragged_scratch_bytes(),
+        scratch_bytes=group._scratch_layout.ragged_scratch_bytes(),
         attributes=_Attributes(experts=group.size, capacity=len(output)),
         in_place=1,
     )

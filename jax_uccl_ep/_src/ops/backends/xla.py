@@ -142,15 +142,15 @@ def report_by_callback(group: Group, fault: jax.Array) -> jax.Array:
     """Reports where no FFI handler can. JAX does not cache a program that holds a callback."""
 
     def note(fields: Any) -> Any:
-        if group._lifetime is not None:
-            group._lifetime.faults.note([int(field) for field in np.asarray(fields)])
+        group._note_fault([int(field) for field in np.asarray(fields)])
         return fields[0]
 
     def call_host() -> jax.Array:
         # Adding a zero that varies as the fault does gives both branches one type.
         return jax.pure_callback(note, jax.ShapeDtypeStruct((), np.int32), fault) + 0 * fault[0]
 
-    return lax.cond(fault[0] != 0, call_host, lambda: fault[0])
+    with jax.named_scope(group._key):  # A shared group is connected for programs that name it.
+        return lax.cond(fault[0] != 0, call_host, lambda: fault[0])
 
 
 def _report(group: Group, fault: jax.Array) -> jax.Array:
