@@ -4,12 +4,14 @@ target_link_libraries(uccl_ep_rows PUBLIC uccl_ep_settings)
 # Every fused multiply-add is spelled out, so that all variants round alike.
 target_compile_options(uccl_ep_rows PRIVATE -ffp-contract=off -Wno-psabi)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(uccl_ep_rows PRIVATE cpu/rows_avx2.cc cpu/rows_avx512.cc)
+  target_sources(uccl_ep_rows PRIVATE cpu/block_product_bf16.cc cpu/rows_avx2.cc cpu/rows_avx512.cc)
   set_source_files_properties(cpu/rows_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   # GCC 12's own AVX-512 header trips its warnings about uninitialised values.
   set(quiet_gcc $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-  set_source_files_properties(cpu/rows_avx512.cc PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mavx512bw;-mfma;-Wno-uninitialized;${quiet_gcc}")
+  set(avx512 "-mavx512f;-mavx512bw;-mfma;-Wno-uninitialized;${quiet_gcc}")
+  set_source_files_properties(cpu/rows_avx512.cc PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(cpu/block_product_bf16.cc PROPERTIES COMPILE_OPTIONS
+    "${avx512};-mavx512bf16")
 endif()
 
 add_subdirectory(gpu)

@@ -3,6 +3,9 @@
 
 #include <malloc.h>
 #include <sys/mman.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <cstdlib>
@@ -67,6 +70,26 @@ std::vector<const RowKernels*> supported_row_kernels() {
 const RowKernels& row_kernels() {
   static const RowKernels& chosen = choose_row_kernels();
   return chosen;
+}
+
+MultiplyBlocks* block_multiplier(Element element) {
+#if defined(__x86_64__)
+  if (element == Element::kBF16 && &row_kernels() == &kAvx512Kernels &&
+      __builtin_cpu_supports("avx512bf16")) {
+    return multiply_blocks_in_pairs;
+  }
+#endif
+  return arithmetic(element).multiply_blocks;
+}
+
+bool block_multiplier_is_tuned([[maybe_unused]] Element element) {
+#if defined(__x86_64__)
+  constexpr unsigned kAmxBf16 = 1 << 22;  // Not every compiler has a name for this feature.
+  unsigned eax, ebx, ecx, edx;
+  const bool has_amx = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBf16);
+  if (has_amx && element_bytes(element) == 2) return false;
+#endif
+  return &row_kernels() != &kPortableKernels;
 }
 
 // An output of over 32 MiB is always mapped afresh, and faulting it in by small pages takes longer

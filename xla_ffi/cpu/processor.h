@@ -13,6 +13,13 @@ std::vector<const RowKernels*> supported_row_kernels();
 // Returns the fastest variant, or the one that the variable JAX_UCCL_EP_CPU_KERNELS names.
 const RowKernels& row_kernels();
 
+// Returns the fastest block product that goes with row_kernels().
+MultiplyBlocks* block_multiplier(Element element);
+
+// Returns whether that uses the best instructions that this processor has for the type. It has no
+// code for matrix units such as AMX, and its portable code is not tuned for any processor.
+bool block_multiplier_is_tuned(Element element);
+
 struct alignas(64) CacheLine {
   std::byte bytes[64];
 };

@@ -5,6 +5,7 @@
 // one instruction set to another.
 #pragma once
 
+#include "xla_ffi/cpu/block_product.h"
 #include "xla_ffi/cpu/product.h"
 #include "xla_ffi/cpu/tunable/combine.h"
 #include "xla_ffi/cpu/tunable/expand.h"
@@ -94,9 +95,12 @@ void zero(std::byte* out, size_t bytes, Store store) {
 }
 
 template <typename Isa, typename Format>
-constexpr RowKernels::Arithmetic kArithmetic{sum<Isa, Format>, dot<Isa, Format>,
+constexpr RowKernels::Arithmetic kArithmetic{sum<Isa, Format>,
+                                             dot<Isa, Format>,
                                              Multiplier<Isa, Format>::multiply,
-                                             quantise<Isa, Format>, dequantise<Isa, Format>};
+                                             BlockMultiplier<Isa, Format>::multiply,
+                                             quantise<Isa, Format>,
+                                             dequantise<Isa, Format>};
 
 template <typename Isa>
 constexpr RowKernels make_row_kernels(const char* name) {
@@ -108,7 +112,8 @@ constexpr RowKernels make_row_kernels(const char* name) {
            kArithmetic<Isa, BFloat16<Isa>>,
            kArithmetic<Isa, Native<Isa, float>>,
            {sum<Isa, Native<Isa, double>>, dot<Isa, Native<Isa, double>>,
-            Multiplier<Isa, Native<Isa, double>>::multiply}}};
+            Multiplier<Isa, Native<Isa, double>>::multiply,
+            BlockMultiplier<Isa, Native<Isa, double>>::multiply}}};
 }
 
 }  // namespace

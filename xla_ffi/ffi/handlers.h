@@ -16,7 +16,11 @@ enum class Target {
 std::map<std::string, void*> handlers(Target target);
 
 // Returns the handler of the CPU's grouped matmul. It multiplies rows [capacity, in] by matrices
-// [experts, in, out], given the row at which each expert's rows end.
+// [experts, in, out], or [experts, out, in] if transposed, given each expert's number of rows.
 void* grouped_matmul_handler();
+
+// Returns the handler of its gradient for the matrices, from rows [capacity, in], rows
+// [capacity, out] and each expert's number of rows.
+void* grouped_outer_handler();
 
 }  // namespace uccl_ep

@@ -10,7 +10,7 @@ namespace uccl_ep {
 namespace {
 
 // Raise this with every change to the bindings or to the handlers' signatures.
-constexpr int kAbiVersion = 14;
+constexpr int kAbiVersion = 15;
 
 void bind_layout(nb::module_& module) {
   nb::class_<BufferLayout>(module, "BufferLayout")
@@ -95,6 +95,10 @@ NB_MODULE(_native, module) {
     return capsules;
   });
   module.def("grouped_matmul_handler", [] { return nb::capsule(grouped_matmul_handler()); });
+  module.def("grouped_outer_handler", [] { return nb::capsule(grouped_outer_handler()); });
+  module.def("block_product_is_tuned", [](bool is_16_bit) {
+    return cpu::block_multiplier_is_tuned(is_16_bit ? Element::kBF16 : Element::kF32);
+  });
   bind_layout(module);
   bind_hardware(module);
   bind_tuning(module);

@@ -170,6 +170,47 @@ TYPED_TEST(RowsTest, MultipliesInOrderAtEveryShape) {
   }
 }
 
+TYPED_TEST(RowsTest, MultipliesBlocksInOrderInEveryLayout) {
+  using Row = typename TestFixture::Row;
+  constexpr size_t kSize = sizeof(typename TypeParam::Stored);
+  constexpr size_t kShapes[][3] = {{1, 1, 1},    {7, 0, 70},   {49, 35, 65},
+                                   {6, 515, 17}, {13, 3, 257}, {BlockProduct::kMostRows, 2, 5}};
+  std::vector<CacheLine> scratch(BlockProduct::scratch_bytes(scalar_bytes(TypeParam::kElement)) /
+                                 sizeof(CacheLine));
+  for (const auto& shape : kShapes) {
+    const size_t rows = shape[0], depth = shape[1], columns = shape[2];
+    const Row left = this->random_row(rows * depth), right = this->random_row(depth * columns);
+    for (int layout = 0; layout < 4; ++layout) {
+      const bool left_along = layout & 1, right_along = layout & 2;
+      Row expected(rows * columns);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        const size_t r = i / columns, c = i % columns;
+        typename TypeParam::Wide total = 0;
+        for (size_t h = 0; h < depth; ++h) {
+          total = std::fma(TypeParam::widen(left[left_along ? r * depth + h : h * rows + r]),
+                           TypeParam::widen(right[right_along ? c * depth + h : h * columns + c]),
+                           total);
+        }
+        expected[i] = TypeParam::narrow(total);
+      }
+      for (const RowKernels* kernels : variants()) {
+        Row out(expected.size());
+        kernels->arithmetic[static_cast<int>(TypeParam::kElement)].multiply_blocks(
+            {.out = reinterpret_cast<std::byte*>(out.data()),
+             .out_stride = columns * kSize,
+             .left = {bytes_of(left.data()), (left_along ? depth : rows) * kSize, left_along},
+             .right = {bytes_of(right.data()), (right_along ? depth : columns) * kSize,
+                       right_along},
+             .rows = rows,
+             .depth = depth,
+             .columns = columns,
+             .scratch = scratch[0].bytes});
+        ASSERT_EQ(out, expected) << kernels->name << ", depth " << depth << ", layout " << layout;
+      }
+    }
+  }
+}
+
 TYPED_TEST(RowsTest, RoundsEveryKindOfValue) {
   // All 16-bit patterns, or their like in a wider type: zeros, subnormals, infinities and NaNs.
   typename TestFixture::Row row(1 << 16);

@@ -1,6 +1,6 @@
 """Loads the compiled module, and says what to do if it is missing or stale."""
 
-_ABI_VERSION = 14
+_ABI_VERSION = 15
 
 try:
     import jax_uccl_ep._native as native

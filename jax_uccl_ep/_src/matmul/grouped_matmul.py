@@ -34,7 +34,7 @@ def grouped_matmul(
     The work is proportional to the rows in use, and sums are in float32 or wider. An expert with
     no rows gets a zero gradient. On a GPU it is one Triton kernel, as is each gradient. Where that
     cannot run, it logs why and is a loop whose work is proportional to the capacity. On a CPU it
-    runs its own kernel if the experts have few rows, and otherwise a loop of dense products.
+    is our own kernel, or a loop of dense products where XLA has better code for the processor.
 
     Args:
       tokens: `[C, H]` rows, for a capacity of C and a width of H, or `[S, C, H]` for S shards of
@@ -143,6 +143,7 @@ mlir.register_lowering(matmul_p, cpu_matmul.lower_rows_times_weights, platform="
 outer_p = _define(
     "grouped_outer", _outer_types, tiled_matmul.rows_times_rows, fixed_matmul.rows_times_rows
 )
+mlir.register_lowering(outer_p, cpu_matmul.lower_rows_times_rows, platform="cpu")
 
 
 def _matmul_transpose(cotangents: Any, rows: Any, w: Any, sizes: Any, *, transposed: bool) -> Any:

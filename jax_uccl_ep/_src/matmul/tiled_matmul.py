@@ -20,7 +20,7 @@ from jax_uccl_ep._src.core.varying import vary, varying_axes
 _TILE_SIZES = (4, 16, 64, 128, 192, 256, 384, 512)
 _MOST_SIZES = 7  # This drops the smallest size unless the capacity is small, as in decoding.
 # Wasted rows cost little if a matrix has fewer elements than this, so a few sizes are enough.
-_SMALL_MATRIX, _FEW_SIZES = 2**14, (16, 128, 256)
+SMALL_MATRIX, _FEW_SIZES = 2**14, (16, 128, 256)
 
 
 class _Tiling(NamedTuple):
@@ -40,7 +40,7 @@ def row_ranges(group_sizes: jax.Array, capacity: int) -> tuple[jax.Array, jax.Ar
 
 
 def _tile_rows(group_sizes: jax.Array, capacity: int, elements: int) -> tuple[list[int], _Tiling]:
-    choices = _FEW_SIZES if elements < _SMALL_MATRIX else _TILE_SIZES
+    choices = _FEW_SIZES if elements < SMALL_MATRIX else _TILE_SIZES
     full = min(capacity, choices[-1])
     sizes = [*(size for size in choices if size < full), full][-_MOST_SIZES:]
     start, end = row_ranges(group_sizes, capacity)
