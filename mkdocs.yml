@@ -7,6 +7,7 @@ nav:
   - Overview: index.md
   - Tutorial: tutorial.md
   - Guides:
+      - guides/frameworks.md
       - guides/models.md
       - guides/checkpoints.md
       - guides/migration.md
