@@ -149,8 +149,8 @@ def main() -> int:
     add(
         "--megabits",
         type=int,
-        help="the link's rate; by default, the fastest of MaxText's own steps needs as long to send "
-        "its bytes as it takes on the free link",
+        help="the link's rate; by default, the fastest of MaxText's own steps needs as long to "
+        "send its bytes as it takes on the free link",
     )
     add("--repeats", type=int, default=5, help="how many times each step is timed on each link")
     add("--host", type=int, help=argparse.SUPPRESS)
