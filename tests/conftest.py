@@ -17,7 +17,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 pytest.register_assert_rewrite("support", "properties")
 
-from support import make_group, make_mesh  # noqa: E402
+from support import configure_shared_groups, make_group, make_mesh  # noqa: E402
+
+import jax_uccl_ep as ep  # noqa: E402
+from jax_uccl_ep._src.runtime import late_binding, shared_options  # noqa: E402
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,6 +43,22 @@ def open_group():
             return groups.enter_context(make_group(mesh, axis, timeout=timeout, **options))
 
         yield make
+
+
+@pytest.fixture
+def shared_groups():
+    """Gives shared groups the options under test, and closes those that the test connects."""
+
+    def close():
+        for group in list(late_binding.connected.values()):
+            ep.shared_group(group.mesh, group.axes).close()
+
+    close()
+    configure_shared_groups()
+    options = shared_options.configured
+    yield
+    close()
+    ep.configure_shared_groups(**dict.fromkeys(shared_options.configured) | options)
 
 
 @pytest.fixture(params=["auto", "xla"])

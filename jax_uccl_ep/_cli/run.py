@@ -60,24 +60,25 @@ class Runner:
     is_module: bool = False
     override: bool = False
     adapters: Sequence[str] = ()
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
-        """Checks the arguments, and puts the groups' options where child processes inherit them."""
         if not arguments.m and not os.path.isfile(arguments.script):
             arguments.parser.error(f"there is no file {arguments.script!r}")
-        for name in _GROUP_FLAGS:
-            if (value := getattr(arguments, name)) is not None:
-                os.environ[environment.shared_variable(name)] = value
+        given = {environment.shared_variable(n): getattr(arguments, n) for n in _GROUP_FLAGS}
+        variables = {name: value for name, value in given.items() if value is not None}
         try:
-            shared_options.check("the options of shared groups", environment.shared_options())
+            options = environment.shared_options(os.environ | variables)
+            shared_options.check("the options of shared groups", options)
         except ValueError as error:
             arguments.parser.error(str(error))
-        return cls(arguments.m, arguments.override_ragged_all_to_all, arguments.adapter)
+        return cls(arguments.m, arguments.override_ragged_all_to_all, arguments.adapter, variables)
 
     def run(self, command: Sequence[str]) -> None:
         """Runs `command`, a script or module and its arguments, as Python itself would."""
         sys.argv = list(command)
+        os.environ.update(self.variables)
         folder = os.getcwd() if self.is_module else os.path.dirname(os.path.abspath(command[0]))
         sys.path.insert(0, folder)
         if self.override:

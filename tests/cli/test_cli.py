@@ -98,6 +98,31 @@ def test_commands_refuse_an_unknown_variable(monkeypatch, capsys):
     assert "a secret" not in errors
 
 
+UNEDITED = """
+import sys, jax, jax._src.xla_bridge
+assert not jax._src.xla_bridge.backends_are_initialized() and not jax.distributed.is_initialized()
+assert sys.installed and "bind" in vars(jax.lax.ragged_all_to_all_p)
+group = sys.modules["jax_uccl_ep"].shared_group(jax.sharding.AbstractMesh((4,), ("expert",)))
+print(__name__, sys.argv[1:], group.buffer_bytes)
+sys.exit(3)
+"""
+WITH_AN_ADAPTER = """
+import sys, jax_uccl_ep.adapters, jax_uccl_ep._cli.main as command
+jax_uccl_ep.adapters.__path__.append("adapters")
+sys.exit(command.main())
+"""
+
+
+def test_run_prepares_a_module_and_leaves_jax_to_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("unedited.py").write_text(UNEDITED)
+    Path("adapters").mkdir()
+    Path("adapters/ours.py").write_text("import sys\ndef install(): sys.installed = True")
+    flags = "--override-ragged-all-to-all --adapter ours --buffer-bytes 123456 -m unedited --b -m"
+    output = python("-P", "-c", WITH_AN_ADAPTER, "run", *flags.split(), status=3)
+    assert output.splitlines()[-1] == "__main__ ['--b', '-m'] 123456"
+
+
 def test_launch_deals_out_the_gpus_that_there_are(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
@@ -121,6 +146,9 @@ def test_launch_deals_out_the_gpus_that_there_are(tmp_path, monkeypatch, capfd):
     [
         ("launch -n 0 x.py", "expected a positive integer, got '0'"),
         ("launch -n 2 missing.py", "there is no file 'missing.py'"),
+        ("run --adapter nothing -m x", "invalid choice: 'nothing'"),
+        ("run --timeout soon -m x", "JAX_UCCL_EP_SHARED_TIMEOUT must be a number, got 'soon'"),
+        ("launch -n 2 --transport pigeon -m x", "transport must be one of"),
         ("bench --ranks 3", "do not divide"),
         ("bench --routing real --suite moe --experts 7 --top-k 2", "do not divide"),
         ("bench --top-k 9 --experts 8", "is more than --experts"),

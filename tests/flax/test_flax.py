@@ -214,6 +214,34 @@ def test_an_abstract_layer_has_the_sharding_and_any_mesh_the_values(open_group, 
     assert 0.9 < arrays(real)["w_up"].std() * 12**0.5 < 1.1
 
 
+RULES = [("exp", "ranks"), ("embed", "ranks"), ("embed", "data"), ("mlp", None), ("batch", "data")]
+LOGICAL = {"axis_name": "exp", "fsdp_axis": "embed", "tensor_axis": "mlp"}
+
+
+@pytest.mark.kernels
+@pytest.mark.usefixtures("shared_groups")
+@pytest.mark.parametrize(("kind", "api"), [(AxisType.Auto, "linen"), (AxisType.Explicit, "nnx")])
+def test_a_layer_made_while_tracing_takes_logical_names(kind, api):
+    mesh = make_mesh(kind, data=2, ranks=2)
+    options = LOGICAL | {"grouped_matmul": lax.ragged_dot, "token_spec": jax.P(("batch", "exp"))}
+    with jax.set_mesh(mesh), nn.logical_axis_rules(RULES):
+        if api == "nnx":
+            layer = nnx.jit(lambda: MoE(12, 20, 8, 2, rngs=nnx.Rngs(0), **options))()
+            (y, _), params, w_up = layer(X), arrays(layer), layer.w_up[...]
+        else:
+            module = linen.MoE(12, 20, 8, 2, **options)
+            (y, _), variables = jax.jit(module.init_with_output)(jax.random.key(0), X)
+            specs = nn.logical_to_mesh(nn.get_partition_spec(variables))
+            assert specs["params"]["w_up"] == jax.P("ranks", "data", None)
+            params = {name: np.asarray(box.value) for name, box in variables["params"].items()}
+            w_up = variables["params"]["w_up"].value
+        with pytest.raises(ValueError, match=r"got 'mlp', which Flax's rules map to \(\)"):
+            ep.shared_group(mesh, "mlp")
+    assert w_up.addressable_shards[0].data.shape == (4, 6, 20)
+    assert_close(np.reshape(np.asarray(y), (-1, 12)), jax.jit(dense)(params, X.reshape(-1, 12))[0])
+    ep.shared_group(mesh, "ranks").check()
+
+
 @KINDS
 def test_linen_is_the_same_layer(open_group, kind):
     group = open_group(make_mesh(kind, data=2, expert=2, tensor=2))

@@ -14,18 +14,10 @@ from numpy.testing import assert_array_equal
 from support import IDS, SCALES, WEIGHTS, X, assert_is_f, make_mesh, run_script, with_gradients
 
 import jax_uccl_ep as ep
-from jax_uccl_ep._src.runtime import late_binding
+from jax_uccl_ep._src.ops.backends import xla
 
 SCENARIOS = Path(__file__).parent / "scripts" / "shared_scenarios.py"
-pytestmark = pytest.mark.kernels
-
-
-@pytest.fixture(autouse=True)
-def _shared_groups():
-    support.configure_shared_groups()
-    yield
-    for group in list(late_binding.connected.values()):
-        ep.shared_group(group.mesh, group.axes).close()
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("shared_groups")]
 
 
 def swap(x, **options):
@@ -109,6 +101,30 @@ def test_close_raises_an_unchecked_error_and_the_next_launch_connects_again():
     assert_swapped(program(TOKENS))
     with pytest.raises(ValueError, match="is already connected with other options"):
         ep.configure_shared_groups(lanes=2)
+
+
+def test_a_program_that_knew_no_hosts_uses_their_forwarders():
+    ep.configure_shared_groups(transport="tcp", ranks_per_host=2)
+    mesh, sent = make_mesh(expert=4), []
+    x, ids = np.ones((4, 512), np.float32), np.tile(np.arange(4), (4, 1))
+    with jax.set_mesh(mesh):
+        for mode in ("low_latency", "high_throughput"):
+            rows, _ = ep.dispatch(x, ids, num_experts=4, capacity=4, mode=mode)
+            assert_array_equal(rows, 1)
+            with ep.shared_group() as group:
+                group.check()
+                sent.append(group.stats()["bytes_network"] // x.nbytes)
+    assert sent == [2, 1]
+
+
+def test_a_fault_that_a_callback_reports_reaches_the_group(monkeypatch):
+    """XLA's backend reports so on every platform but the CPU."""
+    monkeypatch.setattr(xla, "_report", xla.report_by_callback)
+    ep.configure_shared_groups(backend="xla", transport=None)
+    mesh = make_mesh(callers=2)
+    jax.jit(mapped(mesh, "callers"))(TOKENS - 1)
+    with pytest.raises(ep.RoutingError, match="expert id 8"):
+        ep.shared_group(mesh).check()
 
 
 def test_moe_and_a_split_dispatch_take_an_axis_name():

@@ -50,6 +50,8 @@ with make() as group:
     pairs = subprocess.check_output(["rdma", "resource", "show", "qp"], timeout=60)
     own = re.findall(rf"link rxe{me + 1}/.* type RC ", pairs.decode())
     assert len(own) == 2 * 2, pairs  # Each of two proxy threads has two queue pairs.
+    plan = ep.Group(group.mesh, group.axes, transport="verbs", proxy_threads=2, connect=False)
+    assert f"queue pairs: {len(own)} with verbs," in plan.describe()
     assert group.stats()["bytes_direct"] == 0 < group.stats()["bytes_network"]
 
 with pytest.MonkeyPatch.context() as patch:

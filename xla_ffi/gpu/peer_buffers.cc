@@ -14,9 +14,7 @@ PeerBuffers::PeerBuffers(Device& device, const BufferLayout& layout, uint32_t ra
       layout_(layout),
       rank_(rank),
       neighbours_(std::move(neighbours)),
-      shape_{static_cast<uint32_t>(neighbours_.size()), layout.channels(),
-             (std::max<size_t>(neighbours_.size(), 1) - 1) * layout.region_bytes() +
-                 layout.forwarding_bytes()} {
+      shape_(shape_for(layout, neighbours_.size())) {
   const auto set_counters = [&](std::byte* memory, size_t bytes) {
     const std::vector<uint64_t> counters(bytes / sizeof(uint64_t), first_count);
     device.copy(memory, counters.data(), bytes, stream);

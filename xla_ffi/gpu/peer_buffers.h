@@ -62,6 +62,14 @@ class PeerBuffers {
   // Reads a counter that `peer` advances, from a copy of counters() or else from the host's buffer.
   uint64_t heard(uint32_t peer, uint32_t channel, const std::byte* copy) const;
 
+  // Returns the shape of the device buffer of a rank that has this many neighbours, itself
+  // included.
+  static constexpr BufferShape shape_for(const BufferLayout& layout, uint32_t neighbours) {
+    const uint64_t regions = neighbours > 0 ? neighbours - 1 : 0;
+    return {neighbours, layout.channels(),
+            regions * layout.region_bytes() + layout.forwarding_bytes()};
+  }
+
   // Counts the bytes on the device, and those on the host if any lanes are there.
   uint64_t bytes_held() const {
     return (own_.memory ? shape_.bytes() : 0) + (lanes_ ? lane_bytes() : 0) +

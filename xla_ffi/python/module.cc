@@ -3,6 +3,7 @@
 #include "xla_ffi/cpu/processor.h"
 #include "xla_ffi/ffi/handlers.h"
 #include "xla_ffi/gpu/arguments.h"
+#include "xla_ffi/gpu/peer_buffers.h"
 #include "xla_ffi/protocol/site.h"
 #include "xla_ffi/python/bindings.h"
 
@@ -26,6 +27,22 @@ void bind_layout(nb::module_& module) {
       .def_ro("buffer_bytes", &BufferLayout::buffer_bytes)
       .def_ro("lanes", &BufferLayout::lanes)
       .def_prop_ro("lane_bytes", &BufferLayout::lane_bytes)
+      .def_prop_ro(
+          "registered_bytes",
+          [](const BufferLayout& layout) {
+            return BufferShape{layout.ranks, layout.channels(), layout.data_bytes()}.bytes();
+          })
+      .def_prop_ro(
+          "regions_bytes",
+          [](const BufferLayout& layout) { return layout.regions() * layout.region_bytes(); })
+      .def_prop_ro("loopback_bytes",
+                   [](const BufferLayout& layout) {
+                     return layout.channels() * kUnit + layout.region_bytes();
+                   })
+      .def("device_buffer_bytes",
+           [](const BufferLayout& layout, uint32_t local_ranks) {
+             return gpu::PeerBuffers::shape_for(layout, local_ranks).bytes();
+           })
       .def("buffer_bytes_for", &BufferLayout::buffer_bytes_for)
       .def(
           "layout_words",

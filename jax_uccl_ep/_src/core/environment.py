@@ -3,13 +3,14 @@
 import difflib
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from jax_uccl_ep._src.core import checks
 from jax_uccl_ep._src.core.extension import native
 
 PREFIX = "JAX_UCCL_EP_"
-# Shared groups take these options of `Group` from variables. The last five are integers.
+# Shared groups take these options of `Group` from variables.
 _GROUP_OPTIONS = (
     *("BACKEND", "TRANSPORT", "TIMEOUT"),
     *("BUFFER_BYTES", "LANES", "MAX_BLOCKS", "PROXY_THREADS", "RANKS_PER_HOST"),
@@ -92,11 +93,11 @@ def shared_variable(option: str) -> str:
     return f"{PREFIX}SHARED_{option.upper()}"
 
 
-def shared_options() -> dict[str, Any]:
+def shared_options(variables: Mapping[str, str] = os.environ) -> dict[str, Any]:
     """Returns the options of `Group` that variables set for shared groups."""
     options: dict[str, Any] = {}
     for option in map(str.lower, _GROUP_OPTIONS):
-        if not (value := os.environ.get(variable := shared_variable(option))):
+        if not (value := variables.get(variable := shared_variable(option))):
             continue
         if option in ("backend", "transport"):
             options[option] = value

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from jax_uccl_ep._src.core import checks, environment
 from jax_uccl_ep._src.core.extension import native
 from jax_uccl_ep._src.kernels import devices
-from jax_uccl_ep._src.runtime import bootstrap, description, gloo
+from jax_uccl_ep._src.runtime import bootstrap, description, gloo, planning
 from jax_uccl_ep._src.runtime.connection import Connection, make_runtime
 from jax_uccl_ep._src.runtime.rendezvous import Rendezvous
 from jax_uccl_ep._src.runtime.settings import Settings
@@ -94,7 +94,8 @@ class NativeBackend(Backend):
         else:
             yield f"backend: CPU kernels ({native.cpu_kernels()})"
         if connection is None:
-            yield f"not connected; would hold {self.planned_layout().buffer_bytes} bytes a rank"
+            layout = self.planned_layout()
+            yield from planning.lines(self.settings, layout, on_device=self.on_device)
         else:
             yield from description.lines(self.settings, connection, on_device=self.on_device)
 

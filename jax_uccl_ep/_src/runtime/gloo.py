@@ -37,11 +37,14 @@ def connect(ranks: Ranks, rendezvous: Rendezvous) -> None:
         return
 
     def ask_about_gloo() -> dict[str, Any]:
-        return {"done": ranks in _connected, "host": hosts.host_id(), "local": _is_on_loopback()}
+        place = {"host": hosts.host_id(), "local": _is_on_loopback()}
+        return {"done": ranks in _connected, "may race": rendezvous.may_race, **place}
 
     peers = rendezvous.run_phase(ask_about_gloo).values()
     if all(peer["done"] for peer in peers):
         return
+    if any(peer["may race"] for peer in peers):
+        return  # The sums of two set-ups could run in a different order in each process.
     if len({peer["host"] for peer in peers}) > 1 and any(peer["local"] for peer in peers):
         return  # Gloo cannot join these hosts, and a program of our calls alone does not need it.
     programs: list[jax.stages.Compiled] = []

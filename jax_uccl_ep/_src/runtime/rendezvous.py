@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +35,9 @@ class Rendezvous:
         # Processes make their own groups in one order, so a group that differs is an error at once.
         # Threads may launch the first programs of shared groups in any order.
         self._topic, self._task = f"{hash(self._processes):x}", "make a Group"
+        self.may_race = False  # Whether another set-up may run beside this one.
         if settings.name == SHARED_NAME:
+            self.may_race = threading.current_thread() is not threading.main_thread()
             self._topic = settings.key
             self._task = f"launch a program that uses {settings.title(closed=False)}"
         self._allgather = self._over_coordinator if allgather is None else allgather

@@ -117,15 +117,16 @@ class SharedGroup(Group):
         self._scratch_layout = self._backend.scratch_layout_for_any_hosts()
 
     def _connected(self) -> list[Group]:
-        groups = list(late_binding.connected.values())
-        if isinstance(self.mesh, Mesh):
-            return [group for group in groups if group._key == self._settings.key]
-        shape = self.mesh.shape_tuple
+        groups = self._connected_on_any_devices()
+        return [g for g in groups if self._ranks.is_abstract or g._key == self._settings.key]
+
+    def _connected_on_any_devices(self) -> list[Group]:
+        groups, shape = list(late_binding.connected.values()), self.mesh.shape_tuple
         return [g for g in groups if (g.mesh.shape_tuple, g.axes) == (shape, self.axes)]
 
     def _note_fault(self, fault: list[int]) -> None:
         # A callback is not told its mesh, so the group of every mesh of this shape gets the fault.
-        for group in _shared_group("", self.mesh.abstract_mesh, self.axes)._connected():  # type: ignore[attr-defined]
+        for group in self._connected_on_any_devices():
             group._note_fault(fault)
 
     @property

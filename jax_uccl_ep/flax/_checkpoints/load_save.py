@@ -14,11 +14,11 @@ import numpy as np
 from flax import nnx
 
 from jax_uccl_ep import Group, routers
-from jax_uccl_ep.extend import checks, first_proposal, require_open
+from jax_uccl_ep.extend import checks, first_proposal, group_for
 from jax_uccl_ep.flax._checkpoints import families, hub, writer
 from jax_uccl_ep.flax._checkpoints.store import CONFIG, Store
 from jax_uccl_ep.flax._checkpoints.tensors import Tensors
-from jax_uccl_ep.flax._config import Config, Parameter
+from jax_uccl_ep.flax._config import AxisName, Config, Parameter
 from jax_uccl_ep.flax._nnx import MoE
 
 _LOAD_ATTEMPTS = 20  # A load starts again if a save replaces the files under it.
@@ -29,7 +29,7 @@ def load_moe(
     path_or_name: str | os.PathLike[str],
     layer: int,
     *,
-    group: Group,
+    group: Group | AxisName = None,
     dtype: Any = None,
     revision: str | None = None,
     **options: Any,
@@ -43,7 +43,7 @@ def load_moe(
     Args:
       path_or_name: A folder with config.json, or else an "owner/name" on the Hugging Face hub.
       layer: The index of the decoder layer.
-      group: The ranks that will hold the experts.
+      group: The ranks that will hold the experts, as for `MoE`. Its mesh must not be abstract.
       dtype: The parameters' dtype: by default the stored one, or bfloat16 for FP8. A bias is
         float32. The experts compute in the input's dtype.
       revision: A branch, tag or commit on the hub. All processes read the commit that it named
@@ -59,7 +59,9 @@ def load_moe(
       ValueError: For an unknown architecture, a missing tensor, a wrong shape, or a tensor or key
         of config.json that the layer does not implement. It names which.
     """
-    require_open("load_moe", group)
+    group = group_for("load_moe", group, options.pop("axis_name", None))
+    if not isinstance(group.mesh, jax.sharding.Mesh):
+        raise ValueError(f"load_moe: the mesh of {group} is abstract, so it has no devices to load")
     layer = checks.integer("load_moe: layer", layer, low=0)
     if "param_dtype" in options:
         raise TypeError("load_moe: give the parameters' type as dtype, not param_dtype")
@@ -183,6 +185,8 @@ def save_moe(
         raise TypeError(f"save_moe: moe must be an NNX MoE, got {type(moe).__name__}")
     layer, config = checks.integer("save_moe: layer", layer, low=0), moe._config
     mesh = config.group.mesh
+    if not isinstance(mesh, jax.sharding.Mesh):  # The layer was made while tracing.
+        mesh = moe.w_up[...].sharding.mesh
     first = mesh.devices.flat[0].process_index
     gather = jax.jit(lambda a: a, out_shardings=jax.NamedSharding(mesh, jax.P()))
     values = {name: getattr(moe, name)[...] for name in config.variables}

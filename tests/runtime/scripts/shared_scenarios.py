@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -14,9 +15,10 @@ from jax import P
 from jax.experimental import serialize_executable
 from jax.lax import ragged_all_to_all as imported_earlier
 from numpy.testing import assert_array_equal
-from support import barrier, make_mesh
+from support import barrier, make_mesh, wait_until
 
 import jax_uccl_ep as ep
+from jax_uccl_ep._src.runtime import late_binding
 
 X = np.arange(1, 7, dtype=np.float32)
 EXCHANGED = [1, 4, 5, 0, 2, 3, 6, 0]
@@ -68,7 +70,6 @@ def override():
     ep.configure_shared_groups(backend="xla", transport=None)
     assert_local(warm(X), EXCHANGED)
     assert "XLA's collectives" in group.describe()
-    assert "not connected" not in group.flight_record()
 
 
 def apart():
@@ -82,7 +83,7 @@ def apart():
 
     # Process 1 begins only once process 0 has compiled everything, and more than it will run.
     if me == 0:
-        compiled(make_mesh(unused=2))
+        alone = compiled(make_mesh(unused=2))
         programs = [compiled(mesh) for mesh in meshes]
     barrier("compiled")
     if me == 1:
@@ -94,8 +95,13 @@ def apart():
         programs[0]()
     del os.environ["JAX_UCCL_EP_SHARED_LANES"]
 
-    for program in programs:
-        assert_local(program(), EXCHANGED)
+    # Each process begins to connect one group, and only then launches the other one's program.
+    locks = late_binding._connecting
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(programs[me])
+        wait_until(lambda: first.done() or any(lock.locked() for lock in [*locks.values()]))
+        assert_local(programs[1 - me](), EXCHANGED)
+        assert_local(first.result(), EXCHANGED)
     check_both_ways(meshes[1])
     for mesh in meshes:
         ep.shared_group(mesh).check()
@@ -103,7 +109,6 @@ def apart():
 
     barrier("checked")
     if me == 0:
-        alone = compiled(make_mesh(unused=2))
         for mesh in meshes:
             ep.shared_group(mesh).close()
         ep.configure_shared_groups(timeout=0.1)

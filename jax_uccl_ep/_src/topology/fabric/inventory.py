@@ -18,7 +18,7 @@ _MELLANOX, _BROADCOM, _PENSANDO = 0x15B3, 0x14E4, 0x1DD8
 # With more than this in flight, these NICs lose most of their speed and then run out of retries.
 _BYTES_IN_FLIGHT = {_BROADCOM: 3 << 19, _PENSANDO: 2 << 20}
 _ACK_TIMEOUT = 18
-_QUEUE_PAIRS = {"efa": 1, "verbs": 2}  # An SRD queue pair uses many routes, an RC one only one.
+QUEUE_PAIRS = {"efa": 1, "verbs": 2}  # An SRD queue pair uses many routes, an RC one only one.
 
 
 def transport_of(port: sysfs.Port) -> str:
@@ -149,7 +149,7 @@ class Inventory:
 
     def rdma(self, ports: list[sysfs.Port]) -> native.Rdma:
         transport, options = transport_of(ports[0]), self.options[ports[0].kind]
-        queue_pairs = options.queue_pairs or _QUEUE_PAIRS[transport]
+        queue_pairs = options.queue_pairs or QUEUE_PAIRS[transport]
         nics = [self._nic(port) for port in ports]
         return native.Rdma(SERVICES[transport], nics, queue_pairs, options.dmabuf is not False)
 
