@@ -48,6 +48,9 @@ class Choice(NamedTuple):
     probabilities: jax.Array
 
 
+jax.export.register_namedtuple_serialization(Choice, serialized_name="jax_uccl_ep.routers.Choice")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Softmax:
     """A softmax over all experts, and then the top k, as in Mixtral, Qwen3-MoE and OLMoE.
@@ -163,7 +166,7 @@ def count_slots(
       axis_name: Inside `shard_map`, the mesh axes that shard the tokens, which are summed over.
     """
     experts = checks.integer("count_slots: num_experts", num_experts)
-    ids = checks.array("count_slots: expert_ids", expert_ids)
+    ids = checks.array("count_slots: expert_ids", expert_ids, static_from=-1)
     return _count_slots(
         ids, _checked_mask("count_slots", mask, ids), checks.axis_names(axis_name), experts
     )
@@ -179,6 +182,7 @@ def balance_loss(choice: Choice, *, mask: Any = None, axis_name: _AxisName = Non
 
     It is 1 for an even load, and 0 with no tokens. `mask` and `axis_name` are as for `count_slots`.
     """
+    checks.array("balance_loss: choice.probabilities", choice.probabilities, static_from=-1)
     mask = _checked_mask("balance_loss", mask, choice.probabilities)
     counts = count_slots(
         choice.expert_ids, choice.probabilities.shape[-1], mask=mask, axis_name=axis_name
@@ -219,8 +223,8 @@ def update_bias(bias: jax.Array, counts: jax.Array, rate: Any = 1e-3) -> jax.Arr
       counts: `[..., E]`, from `count_slots` over the whole batch.
       rate: The step: up for an expert whose count is under the mean, and down for one over it.
     """
-    bias = checks.float_array("update_bias: bias", bias)
-    counts = checks.array("update_bias: counts", counts)
+    bias = checks.float_array("update_bias: bias", bias, static_from=-1)
+    counts = checks.array("update_bias: counts", counts, static_from=-1)
     if counts.shape != bias.shape or not bias.ndim:
         raise ValueError(
             f"update_bias: bias and counts must have one shape, [..., E], got {list(bias.shape)} "
@@ -242,7 +246,7 @@ def _update_bias(bias: jax.Array, counts: jax.Array, rate: jax.Array) -> jax.Arr
 
 
 def _checked_logits(where: str, logits: Any, top_k: Any) -> jax.Array:
-    checked = checks.float_array(f"{where}: logits", logits)
+    checked = checks.float_array(f"{where}: logits", logits, static_from=-1)
     if not checked.ndim:
         raise ValueError(f"{where}: logits must have shape [..., E], got a scalar")
     checks.integer(f"{where}: top_k", top_k, high=checked.shape[-1])

@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -123,6 +124,12 @@ def assert_is_f(results):
 
 def run_f(group, *arguments, **options):
     return jax.jit(with_gradients(lambda *a: layer(group, *a, **options)))(*arguments)
+
+
+def count_equations(jaxpr, *primitives):
+    """Counts the uses of the named primitives in a jaxpr and in all that it holds."""
+    inner = (count_equations(held, *primitives) for held in jax.extend.core.subjaxprs(jaxpr))
+    return sum(equation.primitive.name in primitives for equation in jaxpr.eqns) + sum(inner)
 
 
 def python_command(*arguments):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_uccl_ep import CapacityFactor, Routing, extend, grouped_matmul, moe
 from jax_uccl_ep.extend import Capacity
@@ -18,7 +19,11 @@ _WORST_CASE_BYTES = 2 << 30
 
 
 def swiglu(matmul: Callable[..., jax.Array], x: Any, gate: Any, up: Any, down: Any) -> jax.Array:
-    return matmul(jax.nn.silu(matmul(x, gate)) * matmul(x, up), down)
+    def product(rows: Any, w: Any) -> jax.Array:
+        # Shared experts and a user's grouped matmul get the name that ours gives its results.
+        return checkpoint_name(matmul(rows, w), "ep_products")
+
+    return product(jax.nn.silu(product(x, gate)) * product(x, up), down)
 
 
 def routed(

@@ -42,6 +42,15 @@ class Aux:
         return counts / jnp.maximum(counts.sum(-1, keepdims=True), 1)
 
 
+jax.export.register_pytree_node_serialization(
+    Aux,
+    serialized_name="jax_uccl_ep.flax.Aux",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+    from_children=lambda _, children: Aux(*children),
+)
+
+
 @jax.tree_util.register_pytree_node_class
 class _AuxWithoutSums(Aux):
     """The `Aux` of a layer that cannot tell which axes to sum over. Reading a sum is an error."""
@@ -188,6 +197,12 @@ def _on_rank(
     tensor_axes, fsdp_axes = (
         tuple(a for a in axes if a in manual) for axes in (config.tensor_axes, config.fsdp_axes)
     )
+    # JAX's operations cannot cast a parameter that is `reduced` along just some of these axes.
+    differing = frozenset().union(*map(varying_axes, jax.tree.leaves(tokens)))
+    params = {
+        name: vary(value, differing & jax.typeof(value).manual_axis_type.reduced)
+        for name, value in params.items()
+    }
     if tokens.mask is not None:  # Masked tokens may hold NaN, which must reach no gradient.
         tokens = tokens._replace(x=jnp.where(tokens.mask, tokens.x, 0))
     with jax.named_scope("route"):

@@ -65,14 +65,20 @@ def is_dtype(value: Any, dtype: Any) -> bool:
         return False
 
 
-def array(where: str, value: Any) -> jax.Array:
+def array(where: str, value: Any, *, static_from: int = 0) -> jax.Array:
+    """Requires an array. Only its axes before `static_from` may have symbolic sizes."""
     if not isinstance(value, jax.Array | np.ndarray):
         raise TypeError(f"{where} must be an array, got {type(value).__name__}")
+    if any(map(jax.export.is_symbolic_dim, value.shape[static_from:])):
+        raise ValueError(
+            f"{where} must have static sizes, got the symbolic shape {list(value.shape)}: export "
+            f"one program for each size"
+        )
     return jnp.asarray(value)
 
 
-def float_array(where: str, value: Any) -> jax.Array:
-    result = array(where, value)
+def float_array(where: str, value: Any, *, static_from: int = 0) -> jax.Array:
+    result = array(where, value, static_from=static_from)
     if result.dtype not in FLOATS:
         raise TypeError(
             f"{where} must be bfloat16, float16, float32 or float64, got {result.dtype}"
@@ -88,7 +94,7 @@ def float_type(where: str, value: Any) -> Any:
 
 def mask(where: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     """Requires bools or integers of the given shape, and returns them as bools."""
-    result = array(where, value)
+    result = array(where, value, static_from=len(shape))
     if result.shape != shape:
         raise ValueError(
             f"{where} must have the tokens' leading shape {list(shape)}, got {list(result.shape)}"

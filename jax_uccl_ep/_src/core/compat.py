@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax._src import core, distributed, xla_bridge
 from jax._src import mesh as meshes
+from jax._src.export import _export
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
@@ -33,6 +34,11 @@ def pallas_knows_the_gpu() -> bool:
     except ValueError:
         return False
     return True
+
+
+def allow_export(target: str) -> None:
+    """Lets `jax.export` keep a custom call. JAX's only public way is an option for each export."""
+    _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add(target)
 
 
 def is_tracing() -> bool:

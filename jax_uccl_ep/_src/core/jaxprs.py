@@ -18,7 +18,7 @@ from jax_uccl_ep._src.core.varying import vary, varying_axes
 Flat = Callable[..., Sequence[jax.Array]]
 
 # These primitives name a mesh axis, but send nothing along it.
-_LOCAL = {"axis_index", "pvary"}
+_LOCAL = {"axis_index", "pvary", "reduced_vary_cast", "reduced_vary_cast_p", "vary_unreduced_cast"}
 
 
 def trace(function: Flat, *arguments: Any) -> core.ClosedJaxpr:

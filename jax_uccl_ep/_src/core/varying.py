@@ -13,7 +13,13 @@ def varying_axes(value: Any) -> frozenset[Any]:
 
 
 def vary(value: jax.Array, axes: Iterable[Any]) -> jax.Array:
-    """Marks `value` as varying along the manual mesh `axes`. Its gradient is summed over them."""
+    """Marks `value` as varying along the manual mesh `axes`.
+
+    Its gradient is summed over them, but stays unreduced along those for which it is `reduced`.
+    """
+    axes = frozenset(axes)
+    if reduced := jax.typeof(value).manual_axis_type.reduced.intersection(axes):
+        value = lax.pcast(value, tuple(sorted(reduced)), to="varying")
     missing = set(axes) - varying_axes(value)
     return lax.pcast(value, tuple(sorted(missing)), to="varying") if missing else value
 

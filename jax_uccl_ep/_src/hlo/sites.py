@@ -25,7 +25,8 @@ from jax_uccl_ep._src.hlo import proto, schedule
 from jax_uccl_ep._src.hlo.call_graph import lone_calls
 from jax_uccl_ep._src.kernels.devices import vendor_of
 
-PLACEHOLDER = "jax_uccl_ep.site".ljust(
+# An exported program keeps its placeholders, so they say which handlers its calls were made for.
+PLACEHOLDER = f"jax_uccl_ep.site.{native.ABI_VERSION}".ljust(
     native.SITE_NAME_CHARS + native.SITE_NUMBER_CHARS + native.SITE_SOURCE_CHARS, "?"
 )
 
@@ -55,6 +56,11 @@ def _fit(source: bytes) -> bytes:
 
 def number_sites(serialised: bytes, *, on_cpu: bool = False) -> bytes | None:
     mark = PLACEHOLDER.encode()
+    if other := re.search(rb"jax_uccl_ep\.site\.(?!%d\?)(\d+)\?" % native.ABI_VERSION, serialised):
+        raise ValueError(
+            f"jax_uccl_ep: this program was exported for interface version {int(other[1])}, but "
+            f"the installed library has {native.ABI_VERSION}: export it again"
+        )
     if mark not in serialised:
         return None
     module = proto.Module.FromString(serialised)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
@@ -23,6 +24,8 @@ from jax_uccl_ep._src.ops.placement import Axes, Placement, Spec, place_routing,
 from jax_uccl_ep._src.ops.primitive import array_type, define, nonzero
 from jax_uccl_ep._src.ops.routing import Routing
 
+_PRODUCTS_NAME = "ep_products"
+
 
 def grouped_matmul(
     tokens: jax.Array | Fp8Rows, w: jax.Array, routing: Routing | jax.Array
@@ -35,6 +38,7 @@ def grouped_matmul(
     no rows gets a zero gradient. On a GPU it is one Triton kernel, as is each gradient. Where that
     cannot run, it logs why and is a loop whose work is proportional to the capacity. On a CPU it
     is our own kernel, or a loop of dense products where XLA has better code for the processor.
+    A `jax.checkpoint` policy can save the result by the name "ep_products".
 
     Args:
       tokens: `[C, H]` rows, for a capacity of C and a width of H, or `[S, C, H]` for S shards of
@@ -122,6 +126,9 @@ def _define(
     def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
         (a, b, sizes), (da, db, _) = primals, nonzero(tangents)
         results = primitive.bind(*primals, **params)
+        # The name is given here because JAX cannot transpose one, and a product is linear.
+        if primitive is matmul_p:
+            results = checkpoint_name(results, _PRODUCTS_NAME)
         pairs = [(p, q) for p, q in ((da, b), (a, db)) if p is not None and q is not None]
         terms = [_bind(primitive, p, q, sizes, **params) for p, q in pairs]
         return results, or_zeros([functools.reduce(jnp.add, terms) if terms else None], results)

@@ -8,6 +8,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.typing import DTypeLike
 
+from jax_uccl_ep._src.core import checks
 from jax_uccl_ep._src.core.jaxprs import nonzero_indices, replaced
 from jax_uccl_ep._src.core.varying import vary_together
 from jax_uccl_ep._src.matmul import gpu_matmul
@@ -37,7 +38,9 @@ def grouped_swiglu(
     Returns:
       `[C, H2]`.
     """
-    return swiglu_p.bind(*vary_together((rows, gate, up, down, group_sizes)))[0]
+    given = {"rows": rows, "gate": gate, "up": up, "down": down, "group_sizes": group_sizes}
+    operands = [checks.array(f"grouped_swiglu: {name}", value) for name, value in given.items()]
+    return swiglu_p.bind(*vary_together(operands))[0]
 
 
 def unused_rows_are_free(group: Group, dtype: DTypeLike, local_experts: int) -> bool:

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_uccl_ep._src.core import checks, compat
 from jax_uccl_ep._src.core.recompute import recompute
-from jax_uccl_ep._src.core.varying import varying_axes
+from jax_uccl_ep._src.core.varying import vary, varying_axes
 from jax_uccl_ep._src.ops.routing import Routing
 from jax_uccl_ep._src.runtime.group import Group, require_open
 
@@ -31,10 +31,12 @@ class Spec:
     Attributes:
       axes: The mesh axes that shard each axis of the array.
       stacked: Whether the global array stacks the ranks' arrays along an extra leading axis.
+      reduced: The mesh axes along which the array is replicated, and its gradient is not summed.
     """
 
     axes: tuple[Axes, ...] = ()
     stacked: bool = False
+    reduced: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, array: jax.Array) -> Self:
@@ -44,7 +46,8 @@ class Spec:
 
     def partition(self, among: Sequence[str]) -> PartitionSpec:
         """Returns the `PartitionSpec` that uses only the mesh axes in `among`."""
-        return PartitionSpec(*(tuple(a for a in axes if a in among) or None for axes in self.axes))
+        entries = (tuple(a for a in axes if a in among) or None for axes in self.axes)
+        return PartitionSpec(*entries, reduced=self.reduced.intersection(among))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,15 +139,29 @@ class Placement:
         wanted = spec.partition(self.mesh.explicit_axes)
         return jax.sharding.reshard(array, NamedSharding(self.mesh, wanted))
 
+    def _keeping_reduced(self, spec: Spec, array: jax.Array) -> Spec:
+        """Adds the axes that shard the tokens and for which `array` is marked `reduced`."""
+        if self.free_axes != self.mesh.axis_names:  # JAX needs one shard_map over the whole mesh.
+            return spec
+        marked = jax.typeof(array).sharding.spec.reduced.intersection(self.shard_axes)
+        return dataclasses.replace(spec, reduced=marked.difference(*spec.axes))
+
     def run(self, function: Callable[..., Any], args: Any, in_specs: Any, out_specs: Any) -> Any:
-        """Calls `function` on each device's part of `args`, as `shard_map` does with its specs."""
+        """Calls `function` on each device's part of `args`, as `shard_map` does with its specs.
+
+        An argument that is `reduced` along axes that shard the tokens arrives varying along them,
+        and its gradient stays unreduced.
+        """
         if not self.free_axes:
             return function(*args)
 
-        def each(change: Callable[[Spec, jax.Array], jax.Array], specs: Any, tree: Any) -> Any:
+        def each(change: Callable[[Spec, jax.Array], Any], specs: Any, tree: Any) -> Any:
             return jax.tree.map(change, jax.tree.broadcast(specs, tree), tree)
 
+        in_specs = each(self._keeping_reduced, in_specs, args)
+
         def on_device(*parts: Any) -> Any:
+            parts = each(lambda spec, a: vary(a, spec.reduced), in_specs, parts)
             parts = each(lambda spec, a: a[0] if spec.stacked else a, in_specs, parts)
             return each(lambda spec, a: a[None] if spec.stacked else a, out_specs, function(*parts))
 

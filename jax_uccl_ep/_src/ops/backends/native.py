@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_uccl_ep._src.core import fp8
+from jax_uccl_ep._src.core import compat, fp8
 from jax_uccl_ep._src.core.extension import native
 from jax_uccl_ep._src.hlo import sites
 from jax_uccl_ep._src.kernels.devices import VENDORS
@@ -36,6 +36,7 @@ for _prefix, _target, _platform in (
 ):
     for _name, _handler in native.handlers(_target).items():
         jax.ffi.register_ffi_target(_prefix + _name, _handler, platform=_platform)
+        compat.allow_export(_prefix + _name)  # `sites` refuses calls from another version.
 
 
 class _Attributes(NamedTuple):
