@@ -119,7 +119,8 @@ class Group:
         )
         self._key = self._settings.key
         self._backend = backends.choose(backend, self._settings)
-        sites.register_pass(self._ranks.device)
+        if not self._ranks.is_abstract:  # This starts JAX's backends, which a plan must not.
+            sites.register_pass(self._ranks.device)
         self._was_closed = False
         # Jitted functions that refer to this group. A global cache would keep it alive for ever.
         self._jit_cache: dict[Any, Any] = {}
