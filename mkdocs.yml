@@ -8,6 +8,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - guides/frameworks.md
+      - guides/levanter.md
       - guides/models.md
       - guides/checkpoints.md
       - guides/migration.md
