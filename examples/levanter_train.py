@@ -3,7 +3,7 @@
     JAX_NUM_CPU_DEVICES=4 python examples/levanter_train.py reference
     JAX_NUM_CPU_DEVICES=4 python examples/levanter_train.py override
     JAX_NUM_CPU_DEVICES=8 python examples/levanter_train.py adapter --fsdp 2 --tensor 2
-    jax-uccl-ep launch -n 2 examples/levanter_train.py adapter --transport tcp
+    jax-uccl-ep launch -n 2 --transport tcp examples/levanter_train.py adapter
 
 Each prints the same losses. docs/guides/levanter.md says what to install.
 """
@@ -146,10 +146,10 @@ def main() -> None:
     parser.add_argument("--fsdp", type=int, default=1, help="the size of the data axis")
     parser.add_argument("--tensor", type=int, default=1, help="the size of the model axis")
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--transport", default="auto", help="as for jax_uccl_ep.Group")
     args = parser.parse_args()
+    if jax.device_count() < 2 * args.fsdp * args.tensor:
+        parser.error("the expert axis needs two or more devices: set JAX_NUM_CPU_DEVICES")
 
-    ep.configure_shared_groups(transport=args.transport)
     adopt(args.block)
     losses, mesh = train(args.block, fsdp=args.fsdp, tensor=args.tensor, layers=args.layers)
     print("losses:", *(f"{value:.5f}" for value in losses))
