@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_uccl_ep import Group, routers
+from jax_uccl_ep import Group, routers, shared_group
 from jax_uccl_ep.extend import Capacity, DispatchOptions, Spec, checks, group_for, mesh_axes
 
 Router = Callable[..., routers.Choice]
@@ -62,7 +62,11 @@ class Config:
     def among(cls, values: Mapping[str, Any]) -> "Config":
         """Picks the options from `values`, and resolves the group and any logical axis names."""
         options = {field.name: values[field.name] for field in dataclasses.fields(cls)}
-        group = options["group"] = group_for("MoE", values["group"], values["axis_name"])
+        group = group_for("MoE", values["group"], values["axis_name"])
+        if group is not values["group"] and not jax.sharding.get_abstract_mesh().empty:
+            # A layer is then the same pytree whether or not it was made while tracing.
+            group = shared_group(group.mesh.abstract_mesh, group.axes)
+        options["group"] = group
 
         def resolved(names: Any, taken: Axes = ()) -> Any:
             axes = mesh_axes(group.mesh, names, taken)
@@ -165,7 +169,8 @@ class Config:
         return _initialiser(parameter, self.group.mesh, init, self.param_dtype)(key)
 
     def zero_bias(self) -> jax.Array:
-        sharding = self.bias.sharding(self.group.mesh)
+        mesh = self.group.mesh  # An abstract mesh is the context's, on which JAX replicates arrays.
+        sharding = self.bias.sharding(mesh) if isinstance(mesh, jax.sharding.Mesh) else None
         return jnp.zeros(self.bias.shape, jnp.float32, device=sharding)
 
 
@@ -188,7 +193,9 @@ def with_auto_axes(function: Callable[..., Any], mesh: Any, spec: Spec) -> Calla
 def _initialiser(parameter: Parameter, mesh: jax.sharding.Mesh, init: Any, dtype: Any) -> Any:
     draw = functools.partial(_draw, init, parameter.shape, dtype)
     sharding = parameter.sharding(mesh)
-    return jax.jit(with_auto_axes(draw, mesh, parameter.spec), out_shardings=sharding)
+    # Given only the spec, JAX puts the result on the devices of the context's mesh.
+    where = sharding if isinstance(mesh, jax.sharding.Mesh) else sharding.spec
+    return jax.jit(with_auto_axes(draw, mesh, parameter.spec), out_shardings=where)
 
 
 def _draw(init: Any, shape: tuple[int, ...], dtype: Any, key: jax.Array) -> jax.Array:

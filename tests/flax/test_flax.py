@@ -243,6 +243,22 @@ def test_a_layer_made_while_tracing_takes_logical_names(kind, api):
 
 
 @KINDS
+def test_a_layer_with_no_group_is_the_same_made_eagerly_or_while_tracing(kind):
+    def made():
+        return MoE(12, 20, 8, 2, rngs=nnx.Rngs(0), router=ep.routers.Sigmoid())
+
+    mesh = make_mesh(kind, shuffle=1, expert=2)
+    with jax.set_mesh(mesh):
+        eager, traced = made(), nnx.jit(made)()
+    assert jax.tree.structure(eager) == jax.tree.structure(traced)
+    for layer in (eager, traced):
+        assert layer.w_up[...].sharding.is_equivalent_to(
+            jax.NamedSharding(mesh, jax.P("expert")), 3
+        )
+        assert layer.w_up[...].sharding.mesh == layer.bias[...].sharding.mesh == mesh
+
+
+@KINDS
 def test_linen_is_the_same_layer(open_group, kind):
     group = open_group(make_mesh(kind, data=2, expert=2, tensor=2))
     options = SHARDED | {"router": ep.routers.Sigmoid(), "grouped_matmul": lax.ragged_dot}
