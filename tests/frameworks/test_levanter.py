@@ -25,6 +25,7 @@ needs_levanter = pytest.mark.usefixtures("_levanter")
 
 
 @needs_levanter
+@pytest.mark.slow
 def test_the_block_with_skew_padding_and_refusals():
     run_script(SCRIPTS / "levanter_block.py")
 
@@ -47,6 +48,7 @@ def test_training_in_two_processes_over_tcp():
 
 
 @needs_levanter
+@pytest.mark.slow
 def test_install_leaves_levanter_to_start_jax():
     """Levanter calls `jax.distributed.initialize`, which fails once a backend has started."""
     code = (
