@@ -104,6 +104,8 @@ def measure(steps: dict[str, Step], repeats: int) -> dict[str, np.ndarray]:
         steps[name]()
         multihost_utils.sync_global_devices("after")
         mine = [1e3 * (time.perf_counter() - start), (two_hosts.bytes_sent() - sent) / 1e6]
+        if jax.process_index() == 0:
+            print(f"{name}: {mine[0]:.0f} ms", file=sys.stderr)
         return multihost_utils.process_allgather(np.array(mine, np.float32)).max(0)
 
     orders = (np.roll(list(steps), i).tolist() for i in range(repeats))
@@ -152,7 +154,7 @@ def main() -> int:
         help="the link's rate; by default, the fastest of MaxText's own steps needs as long to "
         "send its bytes as it takes on the free link",
     )
-    add("--repeats", type=int, default=5, help="how many times each step is timed on each link")
+    add("--repeats", type=int, default=3, help="how many times each step is timed on each link")
     add("--host", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.host is None:

@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, require, run_script
 
 SCRIPTS = ROOT / "tests" / "frameworks" / "scripts"
+TRAINING = SCRIPTS / "maxtext_training.py"
 ONE_LAYER = "base_num_decoder_layers=1"
 BESIDE = ("ici_fsdp_parallelism=2", "ici_tensor_parallelism=2")
 
@@ -20,8 +21,11 @@ def _maxtext():
 
 
 def train(*options):
-    script = SCRIPTS / "maxtext_training.py"
-    run_script(script, "auto", ONE_LAYER, *options, JAX_NUM_CPU_DEVICES="8")
+    run_script(TRAINING, "auto", ONE_LAYER, *options, JAX_NUM_CPU_DEVICES="8")
+
+
+def train_over_tcp(devices, *options):
+    run_script("--devices", devices, TRAINING, "tcp", ONE_LAYER, *options, processes=2)
 
 
 def compare_blocks(*cases):
@@ -30,6 +34,10 @@ def compare_blocks(*cases):
 
 def test_training_beside_fsdp_and_tensor_axes():
     train(*BESIDE)
+
+
+def test_training_in_two_processes_over_tcp():
+    train_over_tcp(2)
 
 
 def test_the_block_and_its_refusals():
@@ -42,9 +50,8 @@ def test_training_on_the_expert_axis_alone():
 
 
 @pytest.mark.slow
-def test_training_in_two_processes_over_tcp():
-    script = SCRIPTS / "maxtext_training.py"
-    run_script("--devices", 4, script, "tcp", ONE_LAYER, *BESIDE, processes=2)
+def test_training_over_tcp_beside_fsdp_and_tensor_axes():
+    train_over_tcp(4, *BESIDE)
 
 
 @pytest.mark.slow
