@@ -207,7 +207,7 @@ def _sparse_matmul(
         P(layout.batch, layout.sequence, layout.tensor),
     )
     specs = (tokens, tokens, _expert_specs(layout), P())
-    operands = (inputs, choices, _experts(layer, *parameters), scale)
+    operands: Any = (inputs, choices, _experts(layer, *parameters), scale)
     operands = jax.tree.map(functools.partial(_shard, layer), specs, operands)
     y, ids, counts = jax.shard_map(
         on_rank,
