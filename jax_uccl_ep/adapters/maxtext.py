@@ -207,17 +207,17 @@ def _sparse_matmul(
         P(layout.batch, layout.sequence, layout.tensor),
     )
     specs = (tokens, tokens, _expert_specs(layout), P())
-    operands: Any = (inputs, choices, _experts(layer, *parameters), scale)
-    operands = jax.tree.map(functools.partial(_shard, layer), specs, operands)
+    operands = (inputs, choices, _experts(layer, *parameters), scale)
+    x, choices, experts, scale = map(functools.partial(_shard, layer), specs, operands)
     y, ids, counts = jax.shard_map(
         on_rank,
         mesh=layer.mesh,
         in_specs=(*specs, P()),
         out_specs=(result, tokens, P()),
         check_vma=False,  # A batch that is too small to cut is the same on the ranks of a slice.
-    )(*operands, layer.rngs if config.use_random_routing else None)
+    )(x, choices, experts, scale, layer.rngs if config.use_random_routing else None)
     y = layer._maybe_shard_with_pspec(y, _activation_spec(layer, y.shape))
-    return y, _balance_loss(layer, operands[1], ids), _bias_update(layer, counts)
+    return y, _balance_loss(layer, choices, ids), _bias_update(layer, counts)
 
 
 def _activation_spec(layer: Any, shape: tuple[int, ...]) -> P:
