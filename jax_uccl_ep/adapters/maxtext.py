@@ -208,7 +208,7 @@ def _sparse_matmul(
     )
     specs = (tokens, tokens, _expert_specs(layout), P())
     operands = (inputs, choices, _experts(layer, *parameters), scale)
-    x, choices, experts, scale = map(functools.partial(_shard, layer), specs, operands)
+    x, choices, experts, scale = jax.tree.map(functools.partial(_shard, layer), specs, operands)
     y, ids, counts = jax.shard_map(
         on_rank,
         mesh=layer.mesh,
