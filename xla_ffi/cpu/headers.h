@@ -119,7 +119,7 @@ class Headers {
 
   // Returns null while we are still padding out the header of an abandoned start.
   void* next_unit(int32_t* header, const Manifest& manifest, int64_t left) const {
-    const int64_t word = next_header_word(units(manifest), left), words = layout_.words();
+    const int64_t word = (units(manifest) - left) * kUnitWords, words = layout_.words();
     if (word < 0) return nullptr;
     if (word < words) return header + word;
     return &manifest.bytes()[(word - words) * sizeof(int32_t)];
@@ -163,7 +163,8 @@ class Headers {
   // Moves each inbound lane to this call's first record. Returns false while the records of an
   // abandoned start are still landing.
   bool accept(uint32_t peer) {
-    if (!routings_match(of(peer), slots_sent(peer), slots_held(peer))) {
+    if (!routings_match(slots_sent(peer), slots_held(peer), of(peer)[HeaderLayout::kSlotsSent],
+                        of(peer)[HeaderLayout::kSlotsHeld])) {
       throw failures::different_routings(rings_.rank(), peer);
     }
     if (!manifest_from(peer).is_valid(rings_.hosts().local_peers.size())) {

@@ -23,6 +23,21 @@ inline std::span<const Arrival> arrivals_of(std::span<const Arrival> arrivals, i
   return arrivals.first(count);
 }
 
+constexpr bool has_valid_start(const Plan& plan, const Shape& shape, uint32_t source) {
+  const int32_t* starts = plan.source_starts;
+  return starts[0] == 0 && starts[source] <= starts[source + 1] &&
+         starts[source + 1] <= shape.capacity;
+}
+
+// `previous` is the slot of the source's arrival before this one, or -1.
+constexpr Damage damage_of(const Plan& plan, const Shape& shape, Arrival arrival,
+                           int32_t previous) {
+  const auto [slot, row] = arrival;
+  if (slot < 0 || slot <= previous || slot >= shape.slots()) return Damage::kSlots;
+  const bool in_use = row >= 0 && row < shape.capacity && plan.expert_index[row] >= 0;
+  return in_use ? Damage::kNone : Damage::kRows;
+}
+
 inline Damage find_damage(const Plan& plan, const Shape& shape, uint32_t ranks) {
   const auto is_valid = [&](int32_t id) { return shape.is_valid_id(id); };
   if (!std::all_of(plan.ids, plan.ids + shape.slots(), is_valid)) return Damage::kExpertIds;

@@ -8,9 +8,16 @@
 
 namespace uccl_ep::cpu {
 
+// A start tells its finish where it began on an outbound lane, and how many records it sent.
+struct HeadStart {
+  RingMark origin;
+  uint32_t records;
+};
+
 class Rings {
  public:
-  // See next_header_word(). After an abandoned start, a backlog exceeds the present call's header.
+  // A backlog is the units that have yet to move on one header ring. After an abandoned start, it
+  // exceeds the present call's header.
   struct Backlog {
     int64_t out = 0, in = 0;
   };

@@ -59,10 +59,4 @@ constexpr uint32_t tokens_forwarded_by_start(const BufferLayout& layout, uint32_
   return static_cast<uint32_t>(smaller(tokens, layout.tokens_that_fit(record_bytes)));
 }
 
-// A start tells its finish where it began on an outbound lane, and how many records it sent.
-struct HeadStart {
-  RingMark origin;
-  uint32_t records;
-};
-
 }  // namespace uccl_ep

@@ -56,15 +56,9 @@ struct HeaderLayout {
 };
 
 // Returns whether a peer holds the slots that we sent it, and sent the slots that we hold.
-constexpr bool routings_match(const int32_t* header, uint32_t slots_sent, uint32_t slots_held) {
-  return static_cast<uint32_t>(header[HeaderLayout::kSlotsSent]) == slots_held &&
-         static_cast<uint32_t>(header[HeaderLayout::kSlotsHeld]) == slots_sent;
-}
-
-// A backlog is the units that have yet to move on one header ring. Returns which word of a header
-// of `units` moves next. That is negative while an abandoned start's header is being padded out.
-constexpr int64_t next_header_word(int64_t units, int64_t backlog) {
-  return (units - backlog) * kUnitWords;
+constexpr bool routings_match(uint32_t we_sent, uint32_t we_hold, uint32_t they_sent,
+                              uint32_t they_hold) {
+  return we_sent == they_hold && we_hold == they_sent;
 }
 
 struct Label {

@@ -49,21 +49,6 @@ struct Plan {
 // A plan comes back from user code, so the kernels check each index in it before they use it.
 enum class Damage : uint32_t { kNone, kExpertIds, kRowCounts, kSlots, kRows };
 
-constexpr bool has_valid_start(const Plan& plan, const Shape& shape, uint32_t source) {
-  const int32_t* starts = plan.source_starts;
-  return starts[0] == 0 && starts[source] <= starts[source + 1] &&
-         starts[source + 1] <= shape.capacity;
-}
-
-// `previous` is the slot of the source's arrival before this one, or -1.
-constexpr Damage damage_of(const Plan& plan, const Shape& shape, Arrival arrival,
-                           int32_t previous) {
-  const auto [slot, row] = arrival;
-  if (slot < 0 || slot <= previous || slot >= shape.slots()) return Damage::kSlots;
-  const bool in_use = row >= 0 && row < shape.capacity && plan.expert_index[row] >= 0;
-  return in_use ? Damage::kNone : Damage::kRows;
-}
-
 // A dispatch takes and gives these besides its plan and its payload.
 struct Routing {
   const int32_t* requested_ids;  // [T, K], unchecked.

@@ -186,7 +186,7 @@ int32_t damaging_word(std::mt19937& random) {
 TEST(GpuFaults, AnyChangeToAPlanIsRefusedBeforeAPeerUsesIt) {
   const Problem problem = small_problem(2);
   constexpr const char* kArrays[] = {"ids", "arrivals", "source starts", "expert index", "layout"};
-  for (uint32_t seed = 0; seed < 50; ++seed) {
+  for (uint32_t seed = 0; seed < 120; ++seed) {
     std::mt19937 random(seed);
     World world(pair_with(kTimeout, 2));
     Workloads work(problem, world);
@@ -195,8 +195,10 @@ TEST(GpuFaults, AnyChangeToAPlanIsRefusedBeforeAPeerUsesIt) {
     const std::vector<std::byte> before = work[0].contents()[name];
     work[0].overwrite(name, random() % (before.size() / 4), damaging_word(random));
     const bool changed = work[0].contents()[name] != before;
-    const std::string error = thrown_by([&] { world.run(work.operations(&Workload::combine)); });
+    const Workload::Step step = Workload::kSteps[1 + seed % 4];
+    const std::string error = thrown_by([&] { world.run(work.operations(step)); });
     EXPECT_EQ(error.find("Routing") != error.npos, changed) << seed << ": " << error;
+    if (step != &Workload::combine) continue;
     EXPECT_EQ(all_are(work[1].contents()["y"], kNanByte), changed) << seed;
   }
 }

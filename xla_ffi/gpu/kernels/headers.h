@@ -149,8 +149,7 @@ class Headers {
       const int32_t* header = header_from(call_, rank);
       Fetched they_sent(header + HeaderLayout::kSlotsSent),
           they_hold(header + HeaderLayout::kSlotsHeld);
-      if (sent.get() != static_cast<uint32_t>(they_hold.get()) ||
-          held.get() != static_cast<uint32_t>(they_sent.get())) {
+      if (!routings_match(sent.get(), held.get(), they_sent.get(), they_hold.get())) {
         failed = block_.fail({Fault::kDifferentRoutings, rank});
       }
     }
