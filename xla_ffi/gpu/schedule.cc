@@ -20,10 +20,11 @@ constexpr uint32_t kMaxDepth = 8;
 constexpr uint64_t kLeastDepth = 3, kLeastChunkTokens = 16;
 
 // In a long call a warp has about this many jobs in each part, which share the part's waits.
-constexpr uint64_t kJobsPerWarp = 2;
+// A gather that is not forwarded has more.
+constexpr uint64_t kJobsPerWarp = 2, kDirectSumsPerWarp = 3;
 
 // A short call has at most this many bytes for one peer. If it is forwarded, it has a few chunks.
-constexpr uint64_t kShortBytes = 4 << 20, kShortChunks = 4, kLeastChunkBytes = 400 << 10;
+constexpr uint64_t kShortBytes = 4 << 20, kShortChunks = 8, kLeastChunkBytes = 250 << 10;
 
 // A strip of a sum is at least this wide, so that its warp has enough of each row in flight.
 constexpr uint64_t kLeastStripBytes = 2048;
@@ -95,8 +96,8 @@ void add_stages(Schedule& schedule, const Call& call, Grid grid) {
     return std::clamp(parts, 1u, free);
   };
   const uint32_t sources = std::min<uint32_t>(call.ranks(), call.shape.top_k);
-  if (call.ranks() > 1)
-    schedule.parts[Step::kSend] = parts_for(gathers ? sources : 1, kJobsPerWarp);
+  const uint32_t sends = gathers && !call.forwarding.any() ? kDirectSumsPerWarp : kJobsPerWarp;
+  if (call.ranks() > 1) schedule.parts[Step::kSend] = parts_for(gathers ? sources : 1, sends);
   if (call.forwarding.any() && call.waits()) {
     schedule.parts[Step::kForward] = parts_for(call.forwarding.sources, kJobsPerWarp);
   }
@@ -117,7 +118,7 @@ void add_lags(Schedule& schedule, const Call& call) {
   uint32_t* const lags = schedule.lags;
   const bool forwarded = call.forwarding.any();
   if (is_short(call)) {
-    lags[Step::kForward] = schedule.chunks > 1;
+    lags[Step::kForward] = std::min(schedule.chunks - 1, 2u);
     lags[Step::kAdmit] = 2 * lags[Step::kForward];
     return;  // The local phase receives every chunk.
   }
