@@ -15,7 +15,7 @@ os.environ["JAX_UCCL_EP_TUNED"] = os.devnull  # Tests ignore the user's installe
 jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-pytest.register_assert_rewrite("support", "properties")
+pytest.register_assert_rewrite("support", "properties", "ragged_cases")
 
 from support import configure_shared_groups, make_group, make_mesh  # noqa: E402
 

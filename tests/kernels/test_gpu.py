@@ -14,6 +14,7 @@ import pytest
 from jax.sharding import Mesh
 from numpy.testing import assert_array_equal
 from properties import Case
+from ragged_cases import RaggedCase
 from support import (
     GPU_BACKEND,
     HOT_IDS,
@@ -58,6 +59,15 @@ def test_properties(open_gpus, ranks, monkeypatch, warp_size, transport, peer_ac
     if ranks > 1:
         path = "tcp" if transport == "tcp" else ("pinned host memory", "peer access")[peer_access]
         assert path in group.describe().splitlines()[-1]
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_ragged_all_to_all(open_gpus, ranks, transport):
+    group = open_gpus(transport=transport, buffer_bytes=1 << 18)
+    function = RaggedCase(0, ranks, row=(1028,)).function(group)
+    for seed in range(3):
+        RaggedCase(seed, ranks, row=(1028,)).check(function)
+    group.check()
 
 
 @pytest.mark.parametrize(

@@ -1,109 +1,15 @@
 """`ragged_all_to_all` against NumPy, on seeded slices and on bad ones."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
 from numpy.testing import assert_array_equal
+from ragged_cases import LONGEST, RaggedCase
 from support import make_mesh
 
 import jax_uccl_ep as ep
-
-LONGEST = 5  # No slice has more rows.
-
-
-class Case:
-    """Each rank's arguments, stacked. Slices lie in any order, with gaps, and some are empty."""
-
-    def __init__(self, seed, ranks=4, slices=2, row=(3,), dtype="float32", index_groups=None):
-        random = np.random.default_rng(seed)
-        self.members = index_groups or [list(range(ranks))]
-        self.index_groups, self.slices = index_groups, slices
-        count = len(self.members[0]) * slices
-        self.sizes = random.integers(LONGEST + 1, size=(ranks, count)) * (
-            random.random((ranks, count)) < 0.8
-        )
-
-        def offsets():
-            places = np.stack([random.permutation(count) for _ in range(ranks)])
-            return places * (LONGEST + 1) + random.integers(2, size=places.shape)
-
-        def rows(spare):
-            values = random.integers(-3, 4, (ranks, count * (LONGEST + 1) + spare, *row))
-            return values.astype(np.float32).astype(jnp.dtype(dtype))
-
-        self.operand, self.output = rows(0), rows(3)
-        self.sources, self.targets = offsets(), self.swapped(offsets())
-        self.expected_sizes = self.swapped(self.sizes)
-
-    def swapped(self, table):
-        result = np.empty_like(table)
-        for members in self.members:
-            blocks = table[members].reshape(len(members), len(members), -1)
-            result[members] = blocks.swapaxes(0, 1).reshape(len(members), -1)
-        return result
-
-    def indices(self):
-        return [
-            a.astype(np.int32)
-            for a in (self.sources, self.sizes, self.targets, self.expected_sizes)
-        ]
-
-    def transfers(self):
-        for members in self.members:
-            for sender in members:
-                for i, (source, size, target) in enumerate(
-                    zip(*(a[sender] for a in self.indices()[:3]), strict=True)
-                ):
-                    receiver = members[i // self.slices]
-                    yield (
-                        np.s_[sender, source : source + size],
-                        np.s_[receiver, target : target + size],
-                    )
-
-    def forward(self, operand, output):
-        result = np.array(output)
-        for source, target in self.transfers():
-            result[target] = operand[source]
-        return result
-
-    def backward(self, cotangent):
-        d_operand, d_output = np.zeros_like(self.operand), np.array(cotangent)
-        for source, target in self.transfers():
-            d_operand[source], d_output[target] = cotangent[target], 0
-        return d_operand, d_output
-
-    def call(self, group, *arrays):
-        options = {"axis_name": group.axes, "axis_index_groups": self.index_groups, "group": group}
-        return ep.ragged_all_to_all(*arrays, **options)
-
-    def function(self, group, wrap=lambda call: call, **options):
-        """Returns a jitted function of the stacked operands and outputs."""
-
-        @jax.shard_map(
-            mesh=group.mesh, in_specs=jax.P(group.axes), out_specs=jax.P(group.axes), **options
-        )
-        def on_rank(*arrays):
-            return wrap(functools.partial(self.call, group))(*(a[0] for a in arrays))[None]
-
-        jitted = jax.jit(on_rank)
-        return lambda operand, output, indices=None: jitted(
-            operand, output, *(indices or self.indices())
-        )
-
-    def check(self, function):
-        result = function(self.operand, self.output, self.indices())
-        assert result.dtype == self.output.dtype
-        assert np.asarray(result).tobytes() == self.forward(self.operand, self.output).tobytes()
-
-    def check_gradients(self, function):
-        cotangent = np.random.default_rng(0).integers(1, 9, self.output.shape).astype(np.float32)
-        gradients = jax.vjp(function, self.operand, self.output)[1](cotangent)
-        for gradient, expected in zip(gradients, self.backward(cotangent), strict=True):
-            assert_array_equal(gradient, expected)
 
 
 @pytest.mark.parametrize(
@@ -117,32 +23,35 @@ class Case:
 )
 def test_seeded_slices(open_group, backend, shape):
     group = open_group(backend=backend, buffer_bytes=40_000, lanes=shape["slices"])
-    function = Case(0, **shape).function(group)
+    function = RaggedCase(0, **shape).function(group)
     for seed in range(12):
-        Case(seed, **shape).check(function)
+        RaggedCase(seed, **shape).check(function)
     group.check()
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int4", "float4_e2m1fn", "float8_e5m2", "complex64"])
 def test_any_type(open_group, dtype):
-    case = Case(1, ranks=2, dtype=dtype)
+    case = RaggedCase(1, ranks=2, dtype=dtype)
     case.check(case.function(open_group(2)))
 
 
 def test_one_rank_and_empty_rows(open_group):
-    for case in (Case(2, ranks=1), Case(2, ranks=2, row=(0,))):
+    for case in (RaggedCase(2, ranks=1), RaggedCase(2, ranks=2, row=(0,))):
         case.check(case.function(open_group(len(case.operand))))
 
 
 def test_a_tuple_of_axes_beside_an_automatic_one(open_group):
-    group, case = open_group(make_mesh(a=2, data=2, b=2), ("b", "a")), Case(3)
+    group, case = open_group(make_mesh(a=2, data=2, b=2), ("b", "a")), RaggedCase(3)
     function = case.function(group, axis_names={"a", "b"})
     case.check(function)
     case.check_gradients(function)
 
 
 def test_an_explicit_axis_shards_the_rows(open_group):
-    group, case = open_group(make_mesh(AxisType.Explicit, expert=2, model=2)), Case(3, 2, row=(4,))
+    group, case = (
+        open_group(make_mesh(AxisType.Explicit, expert=2, model=2)),
+        RaggedCase(3, 2, row=(4,)),
+    )
     with jax.set_mesh(group.mesh):
         arrays = jax.device_put((case.operand, case.output), jax.P("expert", None, "model"))
         result = case.function(group, axis_names={"expert"})(
@@ -154,7 +63,7 @@ def test_an_explicit_axis_shards_the_rows(open_group):
 
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_derivatives(group, check_vma):
-    case = Case(4, index_groups=[[2, 1], [0, 3]] if check_vma else None)
+    case = RaggedCase(4, index_groups=[[2, 1], [0, 3]] if check_vma else None)
     function = case.function(group, jax.checkpoint, check_vma=check_vma)
     case.check_gradients(function)
     _, tangent = jax.jvp(lambda x: function(x, case.output), [case.operand], [2 * case.operand])
@@ -162,7 +71,7 @@ def test_derivatives(group, check_vma):
 
 
 def test_a_second_derivative(open_group):
-    case = Case(5, ranks=2)
+    case = RaggedCase(5, ranks=2)
     function = case.function(open_group(2))
     first = jax.grad(lambda x: (function(x, case.output) ** 2).sum())
     second = jax.jit(jax.grad(lambda x: first(x).sum()))(case.operand)
@@ -170,7 +79,7 @@ def test_a_second_derivative(open_group):
 
 
 def test_vmap_gives_each_element_its_own_slices(open_group):
-    cases = [Case(seed, ranks=2) for seed in range(3)]
+    cases = [RaggedCase(seed, ranks=2) for seed in range(3)]
     stacked = [
         np.stack(a, 1)
         for a in zip(*((c.operand, c.output, *c.indices()) for c in cases), strict=True)
@@ -180,7 +89,7 @@ def test_vmap_gives_each_element_its_own_slices(open_group):
 
 
 def test_a_row_may_be_sent_many_times_but_then_has_no_gradient(group):
-    case = Case(6)
+    case = RaggedCase(6)
     case.operand, case.sources = case.operand[:, :LONGEST], 0 * case.sources
     function = case.function(group)
     case.check(function)
@@ -192,7 +101,7 @@ def test_a_row_may_be_sent_many_times_but_then_has_no_gradient(group):
 
 
 def test_a_bad_slice_is_a_named_error_at_its_ranks_and_the_group_goes_on(group):
-    case = Case(7)
+    case = RaggedCase(7)
     case.sizes[1, 4:6] = case.expected_sizes[2, 2:4] = 2  # Rank 1 sends these two to rank 2.
     function, expected = case.function(group), case.forward(case.operand, case.output)
     for argument, place, value, ranks, message in [
@@ -241,7 +150,7 @@ def test_a_bad_slice_is_a_named_error_at_its_ranks_and_the_group_goes_on(group):
 
 
 def test_bad_arguments(open_group):
-    group, case = open_group(), Case(8)
+    group, case = open_group(), RaggedCase(8)
     x, y, index = jnp.ones((4, 2)), jnp.ones((6, 2)), jnp.zeros(4, int)
 
     def trace(*arrays, **options):
@@ -279,7 +188,10 @@ def test_bad_arguments(open_group):
 
 
 def test_only_the_rows_in_use_cross_the_network(open_group):
-    group, case = open_group(transport="tcp"), Case(9, slices=8, row=(1024,), dtype="bfloat16")
+    group, case = (
+        open_group(transport="tcp"),
+        RaggedCase(9, slices=8, row=(1024,), dtype="bfloat16"),
+    )
     case.check(case.function(group))
     group.check()
     rows = sum(

@@ -174,7 +174,7 @@ def _on_rank(
 ) -> jax.Array:
     transfers = _swap_indices(group, index_groups, jnp.stack(list(map(checks.saturate, indices))))
     sent, received, fault = slices.checked(transfers, len(operand), len(output))
-    rows = [_as_rows(array) for array in (operand, output)]
+    rows = _as_rows(operand), _as_rows(output)
     result = _move(group, *rows, sent, received, fault, overlap=faults.OUTPUTS_OVERLAP)
     return result.astype(output.dtype).reshape(output.shape)
 
@@ -213,8 +213,10 @@ def _swap_indices(group: Group, index_groups: _IndexGroups, indices: jax.Array) 
     return Transfers(
         both(rank, peers),
         both(place[:, None] * count + within, jnp.asarray(place)[rank] * count + within),
-        *(both(ours[:, field], theirs[:, field]) for field in range(3)),
-        both(theirs[:, 3], ours[:, 3]),
+        input_offsets=both(ours[:, 0], theirs[:, 0]),
+        send_sizes=both(ours[:, 1], theirs[:, 1]),
+        output_offsets=both(ours[:, 2], theirs[:, 2]),
+        recv_sizes=both(theirs[:, 3], ours[:, 3]),
     )
 
 

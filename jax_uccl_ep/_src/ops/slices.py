@@ -37,7 +37,7 @@ class Transfers(NamedTuple):
     """What both ends say of each slice. Each field is `[2, R, S]`: sent, and then received."""
 
     sender: jax.Array
-    index: jax.Array  # This is the slice's place in its sender's arguments.
+    number: jax.Array  # This is the slice's place in its sender's arguments.
     input_offsets: jax.Array
     send_sizes: jax.Array
     output_offsets: jax.Array
@@ -52,7 +52,7 @@ def checked(
     Both ends of a pair of ranks come to the same verdict. If one of the pair's slices is bad, all
     of them become empty.
     """
-    sender, index, source, sizes, target, expected = transfers
+    sender, number, source, sizes, target, expected = transfers
 
     def is_outside(offsets: jax.Array, rows: int) -> jax.Array:
         return (sizes != 0) & ((sizes < 0) | (offsets < 0) | (sizes > rows - offsets))
@@ -69,7 +69,7 @@ def checked(
         status = jnp.where(wrong, reason, status)
     offset = jnp.where(status == faults.OUTSIDE_OPERAND, source, target)
     offset = jnp.where(status == faults.UNEQUAL_SIZES, expected, offset)
-    fault = _first_fault(status, sender, offset, sizes, index)
+    fault = _first_fault(status, sender, offset, sizes, number)
     sizes = jnp.where((status != 0).any(2, keepdims=True), 0, sizes)
     return Slices(source[0], sizes[0]), Slices(target[1], sizes[1]), fault
 
