@@ -40,10 +40,10 @@ class Program:
             waits.remove(kind)
         return waits
 
-    def in_flight(self):
+    def in_flight(self, start="call-start"):
         """Returns the lines between the start and the done of each of the entry's calls."""
         entry = self.hlo[self.hlo.index("\nENTRY") :]
-        pattern = r"(?=%(call-start[.\d]*) = .*\n((?:.*\n)*?).*-done\(%\1\))"
+        pattern = rf"(?=%({start}[.\d]*) = .*\n((?:.*\n)*?).*-done\(%\1\))"
         return [between for _, between in re.findall(pattern, entry)]
 
 
@@ -77,10 +77,12 @@ def test_handlers_are_found_sites_are_numbered_and_calls_can_be_captured(compile
 
 
 def test_a_ragged_all_to_all_writes_in_place_and_the_host_never_waits(compile_for_cuda):
-    _, program = compile_for_cuda("ragged", "ragged")
+    _, program, beside = compile_for_cuda("ragged", "ragged", "beside")
     assert program.calls == ["ragged_all_to_all"] * 3  # The offsets, the rows and their gradient.
     assert program.hlo.count("output_to_operand_aliasing={{1}: (2, {})}") == 3
     assert program.host_waits() == []
+    (during_the_gather,) = beside.in_flight("all-gather-start")
+    assert "jax_uccl_ep" not in during_the_gather
 
 
 def test_calls_overlap_compute_but_never_each_other(compile_for_cuda):

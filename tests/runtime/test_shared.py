@@ -185,3 +185,35 @@ def test_a_program_from_another_process_finds_its_group(tmp_path):
     run_script(SCENARIOS, "save", tmp_path, **variables)
     output = run_script(SCENARIOS, "restore", tmp_path, status=1, **variables)
     assert "this error was never checked: jax_uccl_ep.RoutingError" in output
+
+
+def test_eager_and_traced_calls_give_routings_of_one_structure():
+    def route():
+        return ep.dispatch(X, IDS, num_experts=8, capacity=16)[1]
+
+    with jax.set_mesh(make_mesh(expert=2)):
+        assert jax.tree.structure(route()) == jax.tree.structure(jax.eval_shape(route))
+
+
+def test_options_that_a_group_refuses_are_not_kept():
+    group = ep.shared_group(mesh := make_mesh(expert=4))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="4 ranks need at least"):
+            ep.configure_shared_groups(buffer_bytes=4096)
+    assert_swapped(jax.jit(mapped(mesh))(TOKENS))
+    group.check()
+
+
+def test_an_error_outlasts_the_exception_that_closed_its_group():
+    group = ep.shared_group(make_mesh(expert=2))
+
+    def overflow_and_leave():
+        with group:
+            jax.block_until_ready(ep.dispatch(X, IDS, group=group, num_experts=8, capacity=1))
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        overflow_and_leave()
+    with pytest.raises(ep.RoutingError, match="needs a capacity of 8"):
+        group.check()
+    group.check()

@@ -138,7 +138,7 @@ class Exchange {
   bool starting_ = true, placed_ = false, done_ = false;
 };
 
-// The first of these calls the one that the operation asks for.
+// make_exchange() picks one of the others by the operation's kind.
 std::unique_ptr<Exchange> make_exchange(const CallContext& context, const Operation& operation);
 std::unique_ptr<Exchange> make_dispatch(const CallContext& context, const Operation& operation);
 std::unique_ptr<Exchange> make_scatter(const CallContext& context, const Operation& operation);

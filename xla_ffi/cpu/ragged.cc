@@ -14,13 +14,13 @@ class Ragged final : public Exchange {
       : Exchange(context, operation, 0),
         data_(std::get<RaggedData>(operation.data)),
         on_fault_(context.on_fault),
-        own_from_(data_.with(rank_, true)),
-        own_to_(data_.with(rank_, false)),
+        own_from_(data_.sent_to(rank_)),
+        own_to_(data_.received_from(rank_)),
         own_bytes_(data_.has_fault() ? 0 : std::min(own_from_.bytes(), own_to_.bytes())) {
     // Each rank begins with the next one, so that not all of them write to the same peer at once.
     for (uint32_t distance = 1; distance < ranks_; ++distance) {
       const uint32_t peer = (rank_ + distance) % ranks_;
-      const Slices sent = data_.with(peer, true), received = data_.with(peer, false);
+      const Slices sent = data_.sent_to(peer), received = data_.received_from(peer);
       agree_on(peer, sent.rows(), received.rows());
       add_streams(outbound_, peer, sent);
       add_streams(inbound_, peer, received);

@@ -67,6 +67,8 @@ struct RaggedData {
     return {outbound ? in : out,           offsets,    offsets + each, row_bytes, slices,
             outbound ? in_rows : out_rows, most_rows()};
   }
+  constexpr Slices sent_to(uint32_t peer) const { return with(peer, true); }
+  constexpr Slices received_from(uint32_t peer) const { return with(peer, false); }
   constexpr uint32_t most_rows() const { return in_rows < out_rows ? out_rows : in_rows; }
   constexpr uint64_t out_bytes() const { return out_rows * row_bytes; }
   constexpr bool has_fault() const { return fault[0] != kRoutingOk; }

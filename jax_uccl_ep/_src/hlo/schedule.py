@@ -1,10 +1,12 @@
 """Lets XLA overlap the calls of a GPU program with other work, as it does its own collectives.
 
 `annotate` runs first. XLA then splits each call into a start and a done on its collective stream,
-and its scheduler may put other work between them. `amend` runs last, and does two things:
+and its scheduler may put other work between them. `amend` runs last, and does three things:
 
 - It ends a call before the next one starts, because two calls must never run at once. By default
   XLA sees to that, with one collective in flight on one stream. But flags lift both limits.
+- It ends XLA's collectives before a call that stays on the compute stream. Two kernels that wait
+  for peers on different streams could block each other, if ranks began them in different orders.
 - It puts a call that overlaps nothing back on the compute stream, which saves two waits between
   streams. XLA does the same for its own collectives.
 """
@@ -18,6 +20,7 @@ _TARGET_PREFIX = "jax_uccl_ep."
 _STREAM = "_xla_stream_annotation"
 # This call's result must share an operand's buffer, which XLA does not promise on another stream.
 _IN_PLACE = ".ragged_all_to_all"
+_COLLECTIVE_DONES = ("all-gather-done", "all-reduce-done", "collective-permute-done", "async-done")
 # The GPU does no work for these opcodes.
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
 _KEPT_BY_CALLER = (
@@ -80,16 +83,27 @@ def amend(serialised: bytes) -> bytes | None:
     computations = {computation.id: computation for computation in module.computations}
     sequences = {entry.computation_id: entry.sequence for entry in module.schedule.sequences}
     holders: set[int] = set()  # These computations make a call, perhaps through others.
+    in_place_holders: set[int] = set()  # So do these, and that call stays on the compute stream.
     for computation in module.computations:  # A computation comes after those that it calls.
         calls = {
             instruction.id
             for instruction in computation.instructions
             if _is_call(instruction) or holders.intersection(instruction.called_computation_ids)
         }
+        in_place = {
+            instruction.id
+            for instruction in computation.instructions
+            if instruction.custom_call_target.endswith(_IN_PLACE)
+            or in_place_holders.intersection(instruction.called_computation_ids)
+        }
         if calls:
             holders.add(computation.id)
+        if in_place:
+            in_place_holders.add(computation.id)
         if calls and computation.id in sequences:  # A fusion has no schedule.
             sequence = sequences[computation.id].instruction_ids
+            dones = [i for i in computation.instructions if i.opcode in _COLLECTIVE_DONES]
+            _end_before(sequence, dones, in_place)
             idle = _separate(computation, sequence, calls)
             _make_synchronous(computation, sequence, idle)
             for _, done in idle:
@@ -103,8 +117,18 @@ def _is_call(instruction: Any) -> bool:
     return is_ours and proto.has_mark(instruction, b"site = ")
 
 
+def _end_before(sequence: Any, dones: list[Any], limits: set[int]) -> None:
+    """Moves each done up in `sequence`, to before the first of `limits` that follows its start."""
+    order = list(sequence)
+    for done in dones if limits else ():
+        first, last = order.index(done.operand_ids[0]), order.index(done.id)
+        end = next((i for i in range(first + 1, last) if order[i] in limits), last)
+        order.insert(end, order.pop(last))
+    sequence[:] = order
+
+
 def _separate(computation: Any, sequence: Any, calls: set[int]) -> list[tuple[Any, Any]]:
-    """Moves each call's done in `sequence` up to before the next of `calls`, if it is later.
+    """Ends each of `calls` before the next one starts.
 
     Returns the start and the done of each call that then has no work between the two.
     """
@@ -114,13 +138,8 @@ def _separate(computation: Any, sequence: Any, calls: set[int]) -> list[tuple[An
         for done in computation.instructions
         if done.opcode == "async-done" and done.operand_ids[0] in calls
     ]
-    order = list(sequence)
-    for start, done in pairs:
-        first, last = order.index(start.id), order.index(done.id)
-        end = next((i for i in range(first + 1, last) if order[i] in calls), last)
-        order.insert(end, order.pop(last))
-    sequence[:] = order
-    work = [number for number in order if instructions[number].opcode not in _FREE]
+    _end_before(sequence, [done for _, done in pairs], calls)
+    work = [number for number in sequence if instructions[number].opcode not in _FREE]
     following = dict(itertools.pairwise(work))
     return [(start, done) for start, done in pairs if following[start.id] == done.id]
 

@@ -168,7 +168,7 @@ def checked_request(
 ) -> tuple[Request, jax.Array, list[Any]]:
     """Checks the arguments of a dispatch, and returns its request, expert ids and values."""
     options = options.checked(where)
-    group, wire = options.group, options.wire_dtype
+    group, wire = options.group._as_traced(), options.wire_dtype
     # Unwritten rows may hold a NaN or an infinity, which JAX's debug checks would report.
     zero_padding = options.zero_padding or jax.debug_nans.value or jax.debug_infs.value
     scheme = Scheme(group, options.num_experts, options.align, zero_padding, options.mode)

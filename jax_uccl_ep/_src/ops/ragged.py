@@ -191,19 +191,19 @@ def _swap_indices(group: Group, index_groups: _IndexGroups, indices: jax.Array) 
     """Tells each rank of the `[4, R * S]` offsets and sizes that concern it, and learns theirs."""
     ranks, rank = group.size, lax.axis_index(group.axes).astype(jnp.int32)
     members = np.array(index_groups)
-    which, place = (
+    index_group, index_in_group = (
         a.astype(np.int32) for a in np.divmod(members.ravel().argsort(), members.shape[1])
     )
     # From here on there is a row for every rank of the axis. Those of other index groups are empty.
-    ours = indices.reshape(len(indices), members.shape[1], -1).swapaxes(0, 1)[place]
+    ours = indices.reshape(len(indices), members.shape[1], -1).swapaxes(0, 1)[index_in_group]
     if len(members) > 1:
-        ours = jnp.where((jnp.asarray(which)[rank] == which)[:, None, None], ours, 0)
+        ours = jnp.where((jnp.asarray(index_group)[rank] == index_group)[:, None, None], ours, 0)
 
     peers = jnp.arange(ranks, dtype=jnp.int32)[:, None]
     ones, rows = jnp.ones_like(peers), ours.reshape(ranks, -1)
-    to_each, from_each = Slices(peers, ones), Slices(peers, ones)
+    one_each = Slices(peers, ones)
     no_fault = jnp.zeros(faults.FIELDS, jnp.int32)
-    theirs = _move(group, rows, jnp.zeros_like(rows), to_each, from_each, no_fault, overlap=0)
+    theirs = _move(group, rows, jnp.zeros_like(rows), one_each, one_each, no_fault, overlap=0)
     theirs = theirs.reshape(ours.shape)
 
     def both(of_sent: Any, of_received: Any) -> jax.Array:
@@ -212,7 +212,10 @@ def _swap_indices(group: Group, index_groups: _IndexGroups, indices: jax.Array) 
     within = jnp.arange(count := ours.shape[2], dtype=jnp.int32)[None]
     return Transfers(
         both(rank, peers),
-        both(place[:, None] * count + within, jnp.asarray(place)[rank] * count + within),
+        both(
+            index_in_group[:, None] * count + within,
+            jnp.asarray(index_in_group)[rank] * count + within,
+        ),
         input_offsets=both(ours[:, 0], theirs[:, 0]),
         send_sizes=both(ours[:, 1], theirs[:, 1]),
         output_offsets=both(ours[:, 2], theirs[:, 2]),

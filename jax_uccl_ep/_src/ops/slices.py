@@ -1,8 +1,8 @@
 """Checks the slices of a ragged all-to-all on the device, where nothing can raise.
 
 A check gives a fault: the five words `(status, rank, offset, size, index)` that `runtime/faults.py`
-turns into an error. Its status is zero if all is well. In the shapes below, R is the number of
-ranks and S is the number of slices for each.
+turns into an error. Its status is zero if all is well. If sizes differ, the third word is the size
+that was expected. In the shapes below, R is the number of ranks and S the slices for each.
 """
 
 from typing import NamedTuple

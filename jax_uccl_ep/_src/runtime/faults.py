@@ -141,7 +141,12 @@ class Faults:
     def _note(self, fault: Sequence[int] | None) -> None:
         if fault is not None and self._pending is None:
             self._pending = _explain(*fault)
-            _logger.error("%s. Results that use this routing are NaN.", self._pending)
+            what = (
+                "Its float results"
+                if fault[0] >= OUTSIDE_OPERAND
+                else "Results that use this routing"
+            )
+            _logger.error("%s. %s are NaN.", self._pending, what)
 
     def _interrupt_is_stuck(self) -> bool:
         """Returns whether a Ctrl-C cannot reach the main thread, because a call has stalled.

@@ -138,7 +138,7 @@ class Group:
         rendezvous = Rendezvous(self._settings, allgather)
         marker_program(self.mesh)  # It is compiled first, so that an interrupt leaves nothing open.
         self._connection = self._backend.connect(rendezvous)
-        # A program's arrays are sized by the second, which differs only in a shared group.
+        # `_scratch_layout` sizes a program's arrays. Only a shared group has a different one.
         self._layout = self._scratch_layout = self._connection.layout
         self._lifetime = lifetime.Lifetime(self._connection.runtime, self._settings)
         if _logger.isEnabledFor(logging.INFO):
@@ -172,6 +172,10 @@ class Group:
     @property
     def _closed(self) -> bool:
         return self._lifetime.closed if self._lifetime else self._was_closed
+
+    def _as_traced(self) -> "Group":
+        """Returns the group that a traced call would find here, so that both give equal pytrees."""
+        return self
 
     def describe(self) -> str:
         """Returns text that lists the backend, tuned kernels, paths, NICs, threads and memory."""
@@ -222,7 +226,7 @@ class Group:
 
         Raises:
           CommunicationError: Each time, once the group has ended.
-          RoutingError: Once, if a dispatch has overflowed or met a bad id since the last check.
+          RoutingError: Once, if a call has overflowed or met a bad id or slice since the last one.
           TimeoutError: If a program neither ends nor finishes a call for well over `timeout`.
         """
         if compat.is_tracing():

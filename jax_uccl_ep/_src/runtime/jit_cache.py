@@ -41,8 +41,8 @@ def cached_jit(
 ) -> Callable[..., Any]:
     """Returns `function`, jitted, with `static` as its first arguments.
 
-    Its traces and compiled programs are freed when `group` closes, or when the target of any
-    `WeakFunction` among `uses` is collected.
+    Its traces and compiled programs are freed when the target of any `WeakFunction` among `uses`
+    is collected, or when `group` closes, unless it is a shared group, which may connect again.
     """
     weak = tuple(use for use in uses if isinstance(use, WeakFunction))
     programs, key = group._jit_cache, (function, weak)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from jax_uccl_ep._src.core import compat
+from jax_uccl_ep._src.core import compat, environment
 from jax_uccl_ep._src.runtime import late_binding, shared_options
 from jax_uccl_ep._src.runtime.group import Group, require_open
 from jax_uccl_ep._src.runtime.settings import SHARED_NAME
@@ -25,7 +25,8 @@ def shared_group(mesh: Mesh | AbstractMesh | None = None, axis: AxisName | None 
     Asking for the group connects nothing, and neither does compiling. It connects when the first
     program that uses it is launched, on that program's devices. That launch waits for the other
     processes to make theirs, and raises any error of the set-up. On an abstract mesh, methods such
-    as `check()` cover every mesh of that shape on which a program has run.
+    as `check()` cover every mesh of that shape on which a program has run. On a concrete
+    mesh they cover only the programs that ran on its devices.
 
     `close()` frees the group until the next such launch, so all processes must close it or none.
 
@@ -70,8 +71,11 @@ def configure_shared_groups(**options: Any) -> None:
             f"{where}: {next(iter(late_binding.connected.values()))} is already connected with "
             f"other options: configure it before its first program runs, or close it"
         )
+    groups, given = list(_groups.values()), environment.shared_options() | configured
+    for group in groups:  # If one of them refuses the options, none may have changed.
+        Group(group.mesh, group.axes, connect=False, **given)
     shared_options.configured = configured
-    for group in list(_groups.values()):
+    for group in groups:
         group._plan(group.mesh, group.axes)
     if _groups:  # The options shape the programs, so functions must be traced again.
         jax.clear_caches()
@@ -109,12 +113,19 @@ class SharedGroup(Group):
     """Traces as a group that is not connected, and stands for those that its programs connect."""
 
     def __init__(self, mesh: Mesh | AbstractMesh, axes: tuple[str, ...]) -> None:
+        self._unchecked: list[Group] = []  # These were closed with no chance to raise an error.
         self._plan(mesh, axes)
 
     def _plan(self, mesh: Mesh | AbstractMesh, axes: tuple[str, ...]) -> None:
         super().__init__(mesh, axes, name=SHARED_NAME, connect=False, **shared_options.current())
         self._key = late_binding.placeholder(self._ranks)
         self._scratch_layout = self._backend.scratch_layout_for_any_hosts()
+
+    def _as_traced(self) -> Group:
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.shape_tuple != self.mesh.shape_tuple:
+            return self
+        return _shared_group("shared_group", mesh, self.axes)
 
     def _connected(self) -> list[Group]:
         groups = self._connected_on_any_devices()
@@ -158,6 +169,8 @@ class SharedGroup(Group):
 
     def check(self) -> None:
         super().check()  # This refuses to run while tracing.
+        while self._unchecked:
+            self._unchecked.pop().close()
         for group in self._connected():
             group.check()
 
@@ -165,8 +178,12 @@ class SharedGroup(Group):
         self.__exit__(None, None, None)
 
     def __exit__(self, *failure: Any) -> None:
+        groups = [*self._unchecked, *self._connected()]
+        # An exception is never replaced, so the groups keep their errors for check() or close().
+        self._unchecked = [] if failure[1] is None else groups
         with contextlib.ExitStack() as closing:  # These run last to first, whatever is raised.
             closing.callback(compat.forget_fast_launches)  # A later launch must connect again.
             for group in self._connected():
                 closing.callback(late_binding.connected.pop, group._key, None)
+            for group in groups:
                 closing.callback(group.__exit__, *failure)

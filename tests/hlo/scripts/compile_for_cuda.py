@@ -73,7 +73,19 @@ def ragged():
         return ep.ragged_all_to_all(x, 2 * x, *indices, axis_name="expert", group=group)
 
     step = jax.value_and_grad(lambda *inputs: (exchange(*inputs) ** 2).sum())
-    save("ragged", step, array((1024, 256)), [array((mesh.size**2,), "int32")] * 4)
+    inputs = array((1024, 256)), [array((mesh.size**2,), "int32")] * 4
+    save("ragged", step, *inputs)
+
+    def beside_a_gather(w, *inputs):
+        return jax.lax.with_sharding_constraint(w, jax.NamedSharding(mesh, jax.P())), step(*inputs)
+
+    save(
+        "beside",
+        beside_a_gather,
+        array((1 << 16, 1024)),
+        *inputs,
+        xla_gpu_enable_latency_hiding_scheduler=True,
+    )
 
 
 def overlap():

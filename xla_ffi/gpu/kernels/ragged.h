@@ -64,8 +64,8 @@ class RaggedExchange {
     if (!begin_call(block_)) return false;
     UCCL_ROLLED
     for (uint32_t peer = thread_index(); peer < call_.ranks(); peer += block_threads()) {
-      call_.plan_layout.slots_sent[peer] = data_.with(peer, true).rows();
-      call_.plan_layout.slots_held[peer] = data_.with(peer, false).rows();
+      call_.plan_layout.slots_sent[peer] = data_.sent_to(peer).rows();
+      call_.plan_layout.slots_held[peer] = data_.received_from(peer).rows();
     }
     fill_by_block(call_.plan_layout.sets.to, call_.ranks() * call_.set().bytes(), 0);
     fill_by_block(call_.scratch.turns, 2 * call_.pairs() * sizeof(uint32_t), 0);
@@ -171,7 +171,7 @@ class RaggedExchange {
 // All blocks of the local phase share this.
 UCCL_DEVICE void copy_own_slices(Block block) {
   const RaggedData& data = block.call.ragged.data;
-  const Slices sent = data.with(block.rank(), true), received = data.with(block.rank(), false);
+  const Slices sent = data.sent_to(block.rank()), received = data.received_from(block.rank());
   const uint64_t bytes = smaller(sent.bytes(), received.bytes());
   const uint64_t warp = block_index() + grid_blocks() * warp_index(),
                  warps = grid_blocks() * block_warps();
