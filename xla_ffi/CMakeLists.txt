@@ -3,6 +3,8 @@ add_library(uccl_ep_rows STATIC cpu/processor.cc cpu/rows_portable.cc)
 target_link_libraries(uccl_ep_rows PUBLIC uccl_ep_settings)
 # Every fused multiply-add is spelled out, so that all variants round alike.
 target_compile_options(uccl_ep_rows PRIVATE -ffp-contract=off -Wno-psabi)
+# Unoptimised, the matrix products are 45 times slower, which is too slow even for a quick build.
+target_compile_options(uccl_ep_rows PRIVATE $<$<CONFIG:None>:-O2>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(uccl_ep_rows PRIVATE cpu/block_product_bf16.cc cpu/rows_avx2.cc cpu/rows_avx512.cc)
   set_source_files_properties(cpu/rows_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")

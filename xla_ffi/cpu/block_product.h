@@ -62,8 +62,8 @@ class BlockMultiplier {
   struct Range {
     size_t first, count;
 
-    Range(size_t first, size_t most, size_t end)
-        : first(first), count(end - first < most ? end - first : most) {}
+    Range(size_t begin, size_t most, size_t end)
+        : first(begin), count(end - begin < most ? end - begin : most) {}
   };
 
   explicit BlockMultiplier(const BlockProduct& product)
