@@ -5,6 +5,7 @@ It needs root, `ip`, `tc` and `unshare`. Each host is one process with several C
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -33,6 +34,7 @@ def start(*arguments: str) -> int:
     # The namespaces reach no proxy server.
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     names = [f"uccl-ep-bench-{os.getpid()}-{i}" for i in range(2)]
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it cleans up.
     with contextlib.ExitStack() as stack:
         for name in names:
             stack.callback(_run, f"ip netns delete {name}", check=False)

@@ -27,6 +27,7 @@ jobs:
           - asan roce
           - tests slow long
           - newest core
+          - maxtext levanter
     container:
       image: python:3.11-bookworm
       # The tests make network namespaces, trace their children and run bubblewrap.

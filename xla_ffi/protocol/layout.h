@@ -7,7 +7,7 @@
 namespace uccl_ep {
 
 // Ranks that differ in this cannot form a group.
-inline constexpr uint32_t kProtocolVersion = 7;
+inline constexpr uint32_t kProtocolVersion = 8;
 
 // The data area holds two small rings for each peer, the forward rings, and a region for each peer:
 //
