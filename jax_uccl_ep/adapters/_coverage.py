@@ -29,6 +29,6 @@ def refuse_options(framework: str, in_use: Mapping[str, object]) -> None:
     if names := [name for name, used in in_use.items() if used]:
         raise NotImplementedError(
             f"jax_uccl_ep: the adapter for {framework} does not cover {', '.join(names)}. Change "
-            f"the configuration, or use jax_uccl_ep.override_ragged_all_to_all() instead, which "
-            f"keeps {framework}'s own block"
+            f"that in the configuration. The library's guide to {framework} gives the reason and "
+            f"the alternatives, under the adapter's refusals"
         )

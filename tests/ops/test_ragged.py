@@ -183,7 +183,7 @@ def test_bad_arguments(open_group):
     ]:
         with pytest.raises(error, match=message):
             trace(*arrays, **options)
-    with pytest.raises(NameError, match="an enclosing shard_map"):
+    with pytest.raises(NameError, match="call it inside shard_map"):
         case.call(group, x, y, *[index] * 4)
 
 

@@ -172,7 +172,13 @@ def test_bad_options_are_refused_at_once(options, kind, message):
 
 
 def test_the_override_in_one_process():
-    run_script(SCENARIOS, "override", JAX_NUM_CPU_DEVICES="2")
+    assert "had no effect" not in run_script(SCENARIOS, "override", JAX_NUM_CPU_DEVICES="2")
+
+
+@pytest.mark.one_backend
+def test_an_override_that_nothing_uses_says_so():
+    program = "import jax_uccl_ep as ep; ep.override_ragged_all_to_all()"
+    assert "the override had no effect" in support.python("-c", program)
 
 
 def test_two_processes_that_compile_apart_under_the_override():

@@ -97,6 +97,8 @@ def ragged_all_to_all(
 
 
 def _checked_group(here: Placement, axes: tuple[str, ...], group: Group | None) -> Group:
+    if not here.mesh.manual_axes:
+        raise NameError(f"{_WHERE}: call it inside shard_map, where the axes {axes} are manual")
     if not axes or not set(axes) <= set(here.mesh.manual_axes):
         raise NameError(
             f"{_WHERE}: axis_name must be among the axes {here.mesh.manual_axes} that an enclosing "
@@ -153,11 +155,11 @@ def _checked_indices(indices: Sequence[Any], ranks: int) -> Any:
             raise ValueError(
                 f"{_WHERE}: {name} must have shape [R * S] with S >= 1, got {list(array.shape)}"
             )
-        if array.shape != arrays[0].shape or array.size % ranks:
-            raise ValueError(
-                f"{_WHERE}: the offsets and sizes must have one length, which is a multiple of "
-                f"the {ranks} ranks, got {[len(a) for a in arrays]} up to {name}"
-            )
+    if len(set(lengths := list(map(len, arrays)))) > 1 or lengths[0] % ranks:
+        raise ValueError(
+            f"{_WHERE}: the offsets and sizes must have one length, which is a multiple of the "
+            f"{ranks} ranks, got {dict(zip(_INDEX_NAMES, lengths, strict=True))}"
+        )
     return arrays
 
 

@@ -33,7 +33,10 @@ def _explain_slice(status: int, rank: int, offset: int, size: int, index: int) -
     sent, rows = f"slice {index} of rank {rank}", f"rows {offset}:{offset + size}"
     return {
         OUTSIDE_OPERAND: f"{sent} takes {rows}, which are not all in its operand",
-        OUTSIDE_OUTPUT: f"{sent} goes to {rows}, which are not all in its receiver's output",
+        OUTSIDE_OUTPUT: (
+            f"{sent} goes to {rows}, which are not all in its receiver's output: give output room "
+            f"for the most rows that any rank can receive"
+        ),
         UNEQUAL_SIZES: f"{sent} has a send size of {size}, but its receiver expects {offset}",
         OUTPUTS_OVERLAP: f"a slice to or from rank {rank} goes to {rows}, and overlaps another",
         INPUTS_OVERLAP: (
@@ -141,12 +144,13 @@ class Faults:
     def _note(self, fault: Sequence[int] | None) -> None:
         if fault is not None and self._pending is None:
             self._pending = _explain(*fault)
-            what = (
-                "Its float results"
+            effect = (
+                "Its result has every bit set, so floats are NaN. shared_group(mesh, axis).check() "
+                "raises this, unless the call was given a group"
                 if fault[0] >= OUTSIDE_OPERAND
-                else "Results that use this routing"
+                else "Results that use this routing are NaN"
             )
-            _logger.error("%s. %s are NaN.", self._pending, what)
+            _logger.error("%s. %s.", self._pending, effect)
 
     def _interrupt_is_stuck(self) -> bool:
         """Returns whether a Ctrl-C cannot reach the main thread, because a call has stalled.
