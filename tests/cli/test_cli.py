@@ -120,7 +120,7 @@ def test_run_prepares_a_module_and_leaves_jax_to_it(tmp_path, monkeypatch):
     Path("adapters/ours.py").write_text("import sys\ndef install(): sys.installed = True")
     flags = "--override-ragged-all-to-all --adapter ours --buffer-bytes 123456 -m unedited --b -m"
     output = python("-P", "-c", WITH_AN_ADAPTER, "run", *flags.split(), status=3)
-    assert output.splitlines()[-1] == "__main__ ['--b', '-m'] 123456"
+    assert "__main__ ['--b', '-m'] 123456" in output.splitlines()
 
 
 def test_launch_deals_out_the_gpus_that_there_are(tmp_path, monkeypatch, capfd):

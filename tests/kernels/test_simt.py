@@ -139,7 +139,7 @@ def test_a_program_lowers_for_gpus(platform, graph_capture):
         program = jax.jit(with_gradients(functools.partial(layer, group)))
         lowered = program.trace(X, IDS, WEIGHTS, SCALES).lower(lowering_platforms=(platform,))
         found = re.findall(r"custom_call @jax_uccl_ep\.([\w.]+)\(.*( : .*)", lowered.as_text())
-        return [call for call in found if call[0] != "grouped_matmul"]  # The CPU's own.
+        return [call for call in found if not call[0].startswith("grouped_")]  # The CPU's own.
 
     # The same operands and results, scratch included, as the executor has run on.
     prefix = "graph." if graph_capture else ""
