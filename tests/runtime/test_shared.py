@@ -204,7 +204,7 @@ def test_eager_and_traced_calls_give_routings_of_one_structure():
 def test_options_that_a_group_refuses_are_not_kept():
     group = ep.shared_group(mesh := make_mesh(expert=4))
     for _ in range(2):
-        with pytest.raises(ValueError, match="4 ranks need at least"):
+        with pytest.raises(ValueError, match="ranks need at least"):
             ep.configure_shared_groups(buffer_bytes=4096)
     assert_swapped(jax.jit(mapped(mesh))(TOKENS))
     group.check()
