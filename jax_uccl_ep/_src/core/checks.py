@@ -133,20 +133,25 @@ def _can_be_sent(dtype: Any) -> bool:
 
 
 def saturate(ids: Any) -> Any:
-    """Converts expert ids to int32, clipping them so that an id out of range stays invalid."""
+    """Converts indices to int32, clipping them so that one out of range stays invalid."""
     if ids.dtype.itemsize >= 4 and ids.dtype != np.int32:
         low, high = np.array([max(np.iinfo(ids.dtype).min, _INT32.min), _INT32.max], ids.dtype)
         ids = ids.clip(low, high)
     return ids.astype(np.int32)
 
 
+def integer_array(where: str, value: Any) -> jax.Array:
+    if isinstance(value, np.ndarray) and np.issubdtype(value.dtype, np.integer):
+        value = saturate(value)  # JAX would wrap 64-bit values, perhaps into valid ones.
+    result = array(where, value)
+    if not jnp.issubdtype(result.dtype, jnp.integer):
+        raise TypeError(f"{where} must be integers, got {result.dtype}")
+    return result
+
+
 def expert_ids(where: str, value: Any) -> jax.Array:
     """Requires `[..., K]` integers, with K >= 1 expert ids for each token."""
-    if isinstance(value, np.ndarray) and np.issubdtype(value.dtype, np.integer):
-        value = saturate(value)  # JAX would wrap 64-bit ids, perhaps into valid ones.
-    ids = array(where, value)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"{where} must be integers, got {ids.dtype}")
+    ids = integer_array(where, value)
     if ids.ndim == 0 or ids.shape[-1] == 0:
         raise ValueError(f"{where} must have shape [..., K] with K >= 1, got {list(ids.shape)}")
     return ids

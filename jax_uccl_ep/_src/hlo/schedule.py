@@ -12,14 +12,13 @@ and its scheduler may put other work between them. `amend` runs last, and does t
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from jax_uccl_ep._src.hlo import proto
 
 _TARGET_PREFIX = "jax_uccl_ep."
 _STREAM = "_xla_stream_annotation"
-# This call's result must share an operand's buffer, which XLA does not promise on another stream.
-_IN_PLACE = ".ragged_all_to_all"
 _COLLECTIVE_DONES = ("all-gather-done", "all-reduce-done", "collective-permute-done", "async-done")
 # The GPU does no work for these opcodes.
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
@@ -41,7 +40,7 @@ def annotate(module: Any) -> None:
         shapes = {instruction.id: instruction.shape for instruction in computation.instructions}
         for call in filter(_is_call, computation.instructions):
             chosen = any(entry.key == _STREAM for entry in call.frontend_attributes.entries)
-            if not chosen and not call.custom_call_target.endswith(_IN_PLACE):
+            if not chosen and not _is_in_place(call):
                 body = type(computation)(
                     id=next(numbers), execution_thread=computation.execution_thread
                 )
@@ -82,28 +81,13 @@ def amend(serialised: bytes) -> bytes | None:
     module = proto.Module.FromString(serialised)
     computations = {computation.id: computation for computation in module.computations}
     sequences = {entry.computation_id: entry.sequence for entry in module.schedule.sequences}
-    holders: set[int] = set()  # These computations make a call, perhaps through others.
-    in_place_holders: set[int] = set()  # So do these, and that call stays on the compute stream.
-    for computation in module.computations:  # A computation comes after those that it calls.
-        calls = {
-            instruction.id
-            for instruction in computation.instructions
-            if _is_call(instruction) or holders.intersection(instruction.called_computation_ids)
-        }
-        in_place = {
-            instruction.id
-            for instruction in computation.instructions
-            if instruction.custom_call_target.endswith(_IN_PLACE)
-            or in_place_holders.intersection(instruction.called_computation_ids)
-        }
-        if calls:
-            holders.add(computation.id)
-        if in_place:
-            in_place_holders.add(computation.id)
+    all_calls, in_place = _leading_to(module, _is_call), _leading_to(module, _is_in_place)
+    for computation in module.computations:
+        calls = all_calls[computation.id]
         if calls and computation.id in sequences:  # A fusion has no schedule.
             sequence = sequences[computation.id].instruction_ids
             dones = [i for i in computation.instructions if i.opcode in _COLLECTIVE_DONES]
-            _end_before(sequence, dones, in_place)
+            _end_before(sequence, dones, in_place[computation.id])
             idle = _separate(computation, sequence, calls)
             _make_synchronous(computation, sequence, idle)
             for _, done in idle:
@@ -115,6 +99,23 @@ def _is_call(instruction: Any) -> bool:
     """Returns whether it is an exchange. The library's other custom calls have no site."""
     is_ours = instruction.custom_call_target.startswith(_TARGET_PREFIX)
     return is_ours and proto.has_mark(instruction, b"site = ")
+
+
+def _is_in_place(instruction: Any) -> bool:
+    """Such a call needs an operand's buffer, which XLA does not promise on another stream."""
+    return instruction.custom_call_target.endswith(".ragged_all_to_all")
+
+
+def _leading_to(module: Any, is_wanted: Callable[[Any], bool]) -> dict[int, set[int]]:
+    """Returns each computation's instructions that are wanted, or that call one that is."""
+    found: dict[int, set[int]] = {}
+    for computation in module.computations:  # A computation comes after those that it calls.
+        found[computation.id] = {
+            instruction.id
+            for instruction in computation.instructions
+            if is_wanted(instruction) or any(map(found.get, instruction.called_computation_ids))
+        }
+    return found
 
 
 def _end_before(sequence: Any, dones: list[Any], limits: set[int]) -> None:

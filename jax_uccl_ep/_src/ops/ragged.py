@@ -146,11 +146,7 @@ def _checked_arrays(operand: Any, output: Any) -> tuple[jax.Array, jax.Array]:
 def _checked_indices(indices: Sequence[Any], ranks: int) -> Any:
     arrays = []
     for name, value in zip(_INDEX_NAMES, indices, strict=True):
-        if isinstance(value, np.ndarray) and np.issubdtype(value.dtype, np.integer):
-            value = checks.saturate(value)  # JAX would wrap 64-bit values, perhaps into valid ones.
-        arrays.append(array := checks.array(f"{_WHERE}: {name}", value))
-        if not jnp.issubdtype(array.dtype, jnp.integer):
-            raise TypeError(f"{_WHERE}: {name} must be integers, got {array.dtype}")
+        arrays.append(array := checks.integer_array(f"{_WHERE}: {name}", value))
         if array.ndim != 1 or array.size == 0:
             raise ValueError(
                 f"{_WHERE}: {name} must have shape [R * S] with S >= 1, got {list(array.shape)}"
